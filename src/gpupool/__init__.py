@@ -1,0 +1,1 @@
+"""One OpenAI-compatible endpoint on the machines that you already own."""

@@ -1,0 +1,47 @@
+"""What the routes need from whoever mounts them: submit a task, get its events."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpupool.protocol.events import Accepted, Output
+from gpupool.protocol.tasks import Task
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Whoever presented a valid credential."""
+
+    key_id: str  # never the secret. It salts the prefix cache
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    id: str
+    created: int  # Unix seconds
+    max_model_len: int
+
+
+class TaskStream(Protocol):
+    @property
+    def accepted(self) -> Accepted: ...
+
+    @property
+    def route(self) -> tuple[str, ...]:
+        """The names of the workers that now serve the task, in layer order."""
+
+    @property
+    def recoveries(self) -> int: ...
+
+    def __aiter__(self) -> AsyncIterator[Output]:
+        """Ends after the last output, or raises `TaskError`."""
+
+
+class TaskService(Protocol):
+    async def authenticate(self, credential: str) -> Caller | None: ...
+
+    async def models(self, caller: Caller) -> Sequence[ModelCard]: ...
+
+    def run(self, task: Task, caller: Caller) -> AbstractAsyncContextManager[TaskStream]:
+        """Entering waits for `Accepted`, or raises `TaskError`. Leaving early cancels the task."""

@@ -1,0 +1,9 @@
+"""The base of every error that is meant for a user's eyes."""
+
+
+class GpupoolError(Exception):
+    """A failure whose message is one line that names the cause and the fix."""
+
+
+class ModelError(GpupoolError):
+    """A model cannot be fetched or loaded: it is missing, gated, damaged or too large."""

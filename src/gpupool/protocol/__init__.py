@@ -1,0 +1,1 @@
+"""Typed tasks, events and frames, and the request schemas that become tasks."""

@@ -1,0 +1,74 @@
+"""What an engine reports about a task: `Accepted`, then `Output`s. A `Failed` may end it at any point."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpupool.errors import GpupoolError
+from gpupool.protocol.tasks import Sampling
+
+FinishReason = Literal["stop", "length"]
+ErrorCode = Literal[
+    "invalid_request",
+    "context_length_exceeded",
+    "model_not_found",
+    "overloaded",  # there is no room now; the same request may work later
+    "unavailable",  # no worker serves the model now, or the one that did was lost
+    "timeout",
+    "engine_error",
+]
+
+
+class Accepted(Struct, frozen=True, tag="accepted"):
+    """Everything that another worker needs to continue the task."""
+
+    prompts: tuple[tuple[int, ...], ...]
+    sampling: Sampling  # with no None left
+    fingerprint: str
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    token: bytes  # may end inside a character
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: tuple[tuple[bytes, float], ...] = ()
+
+
+class Delta(Struct, frozen=True, omit_defaults=True):
+    """One choice's new tokens and the text that they released. An echoed prompt has no `tokens`."""
+
+    choice: int
+    tokens: tuple[int, ...] = ()
+    text: str = ""
+    logprobs: tuple[Logprob, ...] = ()
+    finish: FinishReason | None = None
+    cached: int = 0  # with `finish`: how many of the prompt's tokens came from the prefix cache
+
+
+class Output(Struct, frozen=True, omit_defaults=True, tag="output"):
+    deltas: tuple[Delta, ...]
+    last: bool = False  # every choice has finished
+
+
+class Failed(Struct, frozen=True, tag="failed"):
+    code: ErrorCode
+    message: str
+    param: str | None = None  # the request's field at fault
+
+
+class Event(Struct, frozen=True, array_like=True):
+    task: str
+    attempt: int
+    index: int  # counts from 0 within an attempt, so that a gap shows
+    body: Accepted | Output | Failed
+
+    @property
+    def final(self) -> bool:
+        return isinstance(self.body, Failed) or (isinstance(self.body, Output) and self.body.last)
+
+
+class TaskError(GpupoolError):
+    """A `Failed` event as an exception."""
+
+    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = Failed(code, message, param)

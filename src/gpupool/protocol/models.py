@@ -1,0 +1,16 @@
+"""What a worker says of a model that it has loaded."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class EngineInfo(Struct, frozen=True):
+    model: str  # the hub id or folder, as the owner wrote it
+    alias: str | None
+    device: str
+    kernels: Literal["tuned", "plain"]
+    context: int  # tokens
+    max_batch: int  # sequences that step together
+    spilled_bytes: int  # weights that did not fit the card and live in RAM
+    fingerprint: str

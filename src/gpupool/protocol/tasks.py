@@ -1,0 +1,69 @@
+"""The work that a request asks of an engine, already validated."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text, as the model wrote it
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class ChatPrompt(Struct, frozen=True, tag="chat"):
+    messages: tuple[Message, ...]
+
+
+class TextPrompt(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class TokenPrompt(Struct, frozen=True, tag="tokens"):
+    ids: tuple[int, ...]
+
+
+Prompt = ChatPrompt | TextPrompt | TokenPrompt
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are chosen. The engine resolves each None, and `Accepted` carries the outcome."""
+
+    max_tokens: int | None = None  # None: the owner's cap, else the rest of the window
+    temperature: float | None = None  # None: the engine's default
+    seed: int | None = None  # signed 64 bits. None: a random one
+    top_p: float = 1.0
+    top_k: int = 0  # 0: off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+
+class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
+    """`n` answers to each prompt. Answer `i` to prompt `p` is choice `p * n + i`."""
+
+    id: str
+    model: str
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling = Sampling()
+    n: int = 1
+    logprobs: int | None = None  # how many alternatives to list beside each token. None: no scores
+    echo: bool = False  # each choice opens with its prompt, scored if `logprobs` is set
+    cache_salt: str = ""  # tasks share cached prefixes only under the same salt
+    attempt: int = 0
+    generated: dict[int, tuple[int, ...]] = {}  # by choice: the ids that earlier attempts delivered
+
+
+Task = GenerateTask

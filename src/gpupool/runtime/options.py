@@ -1,0 +1,22 @@
+"""How a model is to be loaded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: str | None = None  # a torch device. None: card `device_id`, else Apple MPS, else the CPU
+    device_id: int = 0
+    dtype: DTypeName = "auto"  # of the stored weights. auto: the checkpoint's
+    context: int = 32768  # tokens, clamped to the model's own and to the KV pool
+    max_memory_bytes: int | None = None  # cap on weights plus KV cache, on the device
+    kv_cache_bytes: int | None = None
+    cpu_offload: bool = True
+    threads: int | None = None  # None: one for each core that this process may use
+    max_batch: int = 64  # sequences that step together
+    trust_remote_code: bool = False
+    tuned: bool = True  # False runs on torch alone
+    prefix_cache: bool = True
