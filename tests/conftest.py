@@ -1,0 +1,18 @@
+"""Fixtures that every part of the suite shares."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a small real chat model."""
+    files = ["*.json", "model.safetensors", "merges.txt"]
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"]))
