@@ -1,0 +1,64 @@
+"""The folder where gpupool keeps its state on this machine."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from gpupool.config.section import ConfigError
+
+
+class DataDir:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path.expanduser() if path else user_data_path("gpupool", appauthor=False)
+
+    def admin_key(self) -> str:
+        """The admin key, which is made and kept if there is none yet."""
+        return self.known_admin_key() or self._write("admin-key", f"gp-{secrets.token_urlsafe(32)}")
+
+    def known_admin_key(self) -> str | None:
+        """GPUPOOL_ADMIN_KEY, else the stored key."""
+        if key := os.environ.get("GPUPOOL_ADMIN_KEY", "").strip():
+            return checked_key(key, "GPUPOOL_ADMIN_KEY")
+        key = self._read("admin-key")
+        return checked_key(key, str(self.path / "admin-key")) if key else None
+
+    def remember_url(self, url: str) -> None:
+        self._write("url", url)
+
+    def url(self) -> str | None:
+        """Where the server of this folder last listened."""
+        return self._read("url") or None
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text(encoding="utf-8-sig", errors="replace").strip()
+        except FileNotFoundError:
+            return ""
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _write(self, name: str, text: str) -> str:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # A temporary file has mode 0600 from its first moment, and no reader sees it half written.
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=self.path, delete=False) as file:
+                file.write(text + "\n")
+            Path(file.name).replace(self.path / name)
+        except OSError as error:
+            raise self._unusable(error) from None
+        return text
+
+    def _unusable(self, error: OSError) -> ConfigError:
+        return ConfigError(
+            f"Cannot use the data folder {self.path}: {error.strerror}. Choose another with --data-dir"
+        )
+
+
+def checked_key(key: str, source: str) -> str:
+    """`key`, if an HTTP header can carry it."""
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"The key in {source} cannot be sent in a header: use only printable ASCII")
+    return key
