@@ -1,0 +1,63 @@
+"""Follows an accepted task to its end, and counts its tokens. It knows no wire format."""
+
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from gpupool.api.service import TaskStream
+from gpupool.protocol.events import Delta, Output, TaskError
+from gpupool.protocol.tasks import GenerateTask
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Generation:
+    def __init__(self, task: GenerateTask, stream: TaskStream) -> None:
+        self.task = task
+        self.stream = stream
+        self.choices = len(task.prompts) * task.n
+        self._generated = 0
+        self._cached: dict[int, int] = {}  # by finished choice
+
+    @property
+    def finished(self) -> bool:
+        return len(self._cached) == self.choices
+
+    async def outputs(self) -> AsyncIterator[Output]:
+        """Raises `TaskError` unless every choice finishes, so that half an answer never passes for a whole."""
+        async for output in self.stream:
+            for delta in output.deltas:
+                self._generated += len(delta.tokens)
+                if delta.finish:
+                    self._cached[delta.choice] = delta.cached
+            yield output
+        if not self.finished:
+            raise TaskError("unavailable", "The answer broke off before its end. Send the request again.")
+
+    async def collect(self) -> list[Delta]:
+        """Waits for the end, and gives each choice as one delta."""
+        parts: list[list[Delta]] = [[] for _ in range(self.choices)]
+        async for output in self.outputs():
+            for delta in output.deltas:
+                parts[delta.choice].append(delta)
+        return [
+            Delta(
+                choice,
+                text="".join(delta.text for delta in deltas),
+                logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+                finish=deltas[-1].finish,
+            )
+            for choice, deltas in enumerate(parts)
+        ]
+
+    def usage(self) -> Usage:
+        """Once finished. A prompt counts once, and as cached only as far as all its choices found it so."""
+        n = self.task.n
+        lengths = [len(prompt) for prompt in self.stream.accepted.prompts]
+        cached = sum(
+            min(length, *(self._cached[p * n + i] for i in range(n))) for p, length in enumerate(lengths)
+        )
+        return Usage(sum(lengths), self._generated, cached)

@@ -1,0 +1,146 @@
+"""Runs a task for as long as its client listens, and sends the answer whole or as server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol
+from urllib.parse import quote
+
+from fastapi import Response
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from gpupool.api.errors import json_response
+from gpupool.api.generation import Generation
+from gpupool.api.service import Caller, TaskService, TaskStream
+from gpupool.protocol.events import Delta, Output, TaskError
+from gpupool.protocol.tasks import GenerateTask
+
+KEEP_ALIVE_SECONDS = 10.0  # no silence lasts twice this; proxies commonly give up at 60
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Format(Protocol):
+    """One API's way to write one generation. Bytes are whole events, or empty."""
+
+    def whole(self, choices: Sequence[Delta]) -> object: ...
+
+    def opening(self) -> bytes: ...
+
+    def events(self, output: Output) -> bytes: ...
+
+    def closing(self) -> bytes: ...
+
+    def failure(self, error: Exception) -> bytes: ...
+
+
+class GenerationReply(Response):
+    """Sends nothing until the task is accepted, so that a refusal still gets its own status."""
+
+    def __init__(
+        self,
+        service: TaskService,
+        caller: Caller,
+        task: GenerateTask,
+        make_format: Callable[[Generation], Format],
+        *,
+        streamed: bool,
+    ) -> None:
+        super().__init__()
+        self._service = service
+        self._caller = caller
+        self._task = task
+        self._make_format = make_format
+        self._streamed = streamed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The reply ends only after the task's context is left: its end looks like a hang-up to `receive`.
+        if self._streamed:
+            await _race(self._stream(send), _hang_up(receive))
+        else:
+            await _race(self._whole(scope, receive, send), _hang_up(receive))
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._service.run(self._task, self._caller) as stream:
+            headers = _route_header(stream)
+            generation = Generation(self._task, stream)
+            body = self._make_format(generation).whole(await generation.collect())
+        await json_response(body, headers=headers)(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        events = _EventStream(send)
+        form: Format | None = None
+        try:
+            async with self._service.run(self._task, self._caller) as stream:
+                generation = Generation(self._task, stream)
+                form = self._make_format(generation)
+                await events.start(_route_header(stream))
+                await _race(_relay(generation, form, events), events.keep_alive())
+                ending = form.closing()
+        except Exception as error:
+            if form is None:
+                raise
+            if not isinstance(error, TaskError):
+                logger.exception("The stream of task %s failed", self._task.id)
+            ending = form.failure(error)
+        await events.end(ending)
+
+
+class _EventStream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._silent = True
+
+    async def start(self, headers: dict[str, str]) -> None:
+        raw = Headers(_STREAM_HEADERS | headers).raw
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, events: bytes) -> None:
+        if events:
+            self._silent = False
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+    async def end(self, events: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": events})
+
+    async def keep_alive(self) -> None:
+        """A flag and a slow tick, where a timeout around each token would cost a timer per token."""
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await self.write(b": keep-alive\n\n")
+
+
+async def _relay(generation: Generation, form: Format, events: _EventStream) -> None:
+    await events.write(form.opening())
+    async for output in generation.outputs():
+        await events.write(form.events(output))
+
+
+def _route_header(stream: TaskStream) -> dict[str, str]:
+    return {"X-Gpupool-Route": ",".join(quote(name, safe="") for name in stream.route)}
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _race(*runners: Coroutine[Any, Any, None]) -> None:
+    """Runs until one ends, then cancels the rest and waits for them. A failure is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(runner) for runner in runners]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.cancel()
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__

@@ -1,0 +1,46 @@
+"""How large a request may be. The admin changes each limit through a `GPUPOOL_` variable."""
+
+from typing import Any, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, PositiveInt, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from gpupool.errors import GpupoolError
+
+
+def variable(limit: str) -> str:
+    """The environment variable that sets a field of `Limits`."""
+    return f"GPUPOOL_{limit.upper()}"
+
+
+class Limits(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="GPUPOOL_", env_ignore_empty=True, frozen=True)
+
+    max_body_bytes: PositiveInt = 32 * 2**20
+    max_json_depth: int = Field(default=64, ge=8, le=256)  # the decoder recurses once for each level
+    max_json_values: PositiveInt = 2**20  # a decoded value can take twenty times the room of its JSON
+    max_n: PositiveInt = 128
+    max_choices: PositiveInt = 1024  # prompts times n
+    max_stop_strings: PositiveInt = 64
+    max_stop_length: PositiveInt = 1024  # characters
+    max_logit_bias: PositiveInt = 1024  # entries
+    max_top_logprobs: PositiveInt = 20
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_the_variable(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = variable(str(fault["loc"][0]))
+            raise GpupoolError(
+                f"{name} is {fault['input']!r}. {fault['msg']}: correct or unset it."
+            ) from None
+
+    def excess(self, limit: str, subject: str) -> str:
+        """What to tell a client whose `subject` is past the field named `limit`."""
+        return (
+            f"{subject} is over the limit of {getattr(self, limit)}. "
+            f"Send less, or ask the admin to raise {variable(limit)}."
+        )

@@ -1,0 +1,1 @@
+"""OpenAI's request bodies, and how each becomes a task."""
