@@ -1,0 +1,87 @@
+"""Checks a task against a model, and settles its prompt ids and settings."""
+
+import secrets
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from gpupool.engines.native.model import TextModel
+from gpupool.protocol.events import Accepted, TaskError
+from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, TextPrompt, TokenPrompt
+
+
+def admit(task: GenerateTask, model: TextModel) -> Accepted:
+    """Raises `TaskError` for whatever the runtime must never see."""
+    asked = task.sampling
+    if not task.prompts or task.n < 1:
+        raise TaskError("invalid_request", "Ask for at least one answer to at least one prompt.", "prompt")
+    _check_ids(asked.logit_bias, model, "logit_bias")
+    prompts = tuple(_prompt_ids(prompt, model, answered=asked.max_tokens != 0) for prompt in task.prompts)
+    for choice, generated in task.generated.items():
+        _check_ids(generated, model, "generated")
+        if (length := len(prompts[choice // task.n]) + len(generated)) > model.context:
+            raise _too_long(f"the prompt and the answer so far have {length}", model, "prompt")
+
+    room = model.context - min(map(len, prompts))
+    cap = model.max_new_tokens if asked.max_tokens is None else asked.max_tokens
+    sampling = replace(
+        asked,
+        max_tokens=room if cap is None else min(cap, room),
+        temperature=model.temperature if asked.temperature is None else asked.temperature,
+        seed=secrets.randbits(63) if asked.seed is None else asked.seed,
+    )
+    return Accepted(prompts, sampling, model.fingerprint)
+
+
+def _prompt_ids(prompt: Prompt, model: TextModel, *, answered: bool) -> tuple[int, ...]:
+    param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+    ids = prompt.ids if isinstance(prompt, TokenPrompt) else _tokenize(prompt, model, param)
+    if not ids:
+        raise TaskError("invalid_request", f"`{param}` is empty. Give at least one token.", param)
+    if len(ids) > model.context:
+        raise _too_long(f"the prompt has {len(ids)}", model, param)
+    if answered and len(ids) == model.context:
+        raise _too_long(f"the prompt has {len(ids)}, which leaves none for the answer", model, param)
+    _check_ids(ids, model, param)
+    return ids
+
+
+def _tokenize(prompt: ChatPrompt | TextPrompt, model: TextModel, param: str) -> tuple[int, ...]:
+    tokenizer = model.tokenizer
+    text = prompt.text if isinstance(prompt, TextPrompt) else _render(prompt, model)
+    if not text:
+        return ()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        message = f"`{param}` holds half of a surrogate pair. Send whole characters."
+        raise TaskError("invalid_request", message, param) from error
+    # Up to twice the window, a prompt is cheap enough to count exactly, which tells its sender what to cut.
+    if tokenizer.far_exceeds(text, 2 * model.context):
+        raise _too_long(f"the prompt has more than {2 * model.context}", model, param)
+    encode = tokenizer.encode_document if isinstance(prompt, TextPrompt) else tokenizer.encode
+    return tuple(encode(text))
+
+
+def _render(prompt: ChatPrompt, model: TextModel) -> str:
+    if (template := model.tokenizer.template) is None:
+        message = f"{model.name} has no chat template. Send it a plain prompt at /v1/completions."
+        raise TaskError("invalid_request", message, "messages")
+    if (count := len(prompt.messages)) > model.context:
+        raise _too_long(f"the prompt has {count} messages", model, "messages")
+    return template.render(prompt.messages) if prompt.messages else ""
+
+
+def _check_ids(ids: Collection[int], model: TextModel, param: str) -> None:
+    for token in ids:
+        if not 0 <= token < model.vocabulary:
+            message = (
+                f"`{param}` holds the token id {token}, but those of {model.name} "
+                f"run from 0 to {model.vocabulary - 1}. Use this model's tokenizer."
+            )
+            raise TaskError("invalid_request", message, param)
+
+
+def _too_long(size: str, model: TextModel, param: str) -> TaskError:
+    message = f"This model's maximum context length is {model.context} tokens, but {size}. Shorten it."
+    return TaskError("context_length_exceeded", message, param)

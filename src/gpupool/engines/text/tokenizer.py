@@ -1,0 +1,141 @@
+"""A model's tokenizer: text to ids, and each id to its exact bytes."""
+
+import hashlib
+import json
+import re
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Self
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from gpupool.engines.text.chat import ChatTemplate
+from gpupool.errors import ModelError
+from gpupool.protocol.events import TaskError
+from gpupool.protocol.tasks import Message
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_CHARACTERS_PER_TOKEN = 4  # a first guess, which only sets how much of a long text is tried first
+
+
+class Tokenizer:
+    def __init__(self, inner: PreTrainedTokenizerBase) -> None:
+        self._inner = inner
+        vocabulary = sorted((token, piece) for piece, token in inner.get_vocab().items())
+        self._size = vocabulary[-1][0] + 1 if vocabulary else 0
+        added = {token for token, entry in inner.added_tokens_decoder.items() if entry.special}
+        self.special = frozenset(added | set(inner.all_special_ids))
+        self.eos: int | None = inner.eos_token_id
+        self.template = ChatTemplate(inner) if inner.chat_template else None
+        identity = ascii((vocabulary, sorted(self.special), inner.chat_template))
+        self.digest = hashlib.sha256(identity.encode()).hexdigest()
+
+        # A token is spelled by decoding it after these, since a decoder trims the start of a text.
+        self._anchor = self.encode("a")
+        self._anchor_text = self._decode(self._anchor)
+        self._spellings: dict[tuple[int, bool], bytes] = {}
+        adds_bos = self._encode("a", True)[:1] == [inner.bos_token_id]
+        self.added_bos: int | None = inner.bos_token_id if adds_bos else None
+
+    @classmethod
+    def load(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
+        remedy = "Check that the model's tokenizer files are there and whole."
+        try:
+            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            if "trust_remote_code" in str(error):
+                raise ModelError(
+                    f"The tokenizer in {folder} needs the model's own code. "
+                    "Set trust_remote_code if you trust its author."
+                ) from error
+            cause = " ".join(str(error).split())
+            raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). {remedy}") from error
+        tokenizer = cls(inner)
+        if tokenizer.special.issuperset(range(tokenizer._size)):  # what transformers makes of missing files
+            raise ModelError(f"The tokenizer in {folder} has no vocabulary. {remedy}")
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """Exactly the text. A rendered chat holds its own BOS."""
+        return self._encode(text, False)
+
+    def encode_document(self, text: str) -> list[int]:
+        """The text, opened as the model expects: with one BOS, even if the text brings its own."""
+        ids = self._encode(text, True)
+        return ids[1:] if ids[:2] == [self.added_bos] * 2 else ids
+
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the start of a long text alone passes `tokens`. The work is bounded by `tokens`."""
+        size = 2 * _CHARACTERS_PER_TOKEN * tokens
+        while size < len(text):
+            if len(self.encode(text[:size])) > tokens:
+                return True
+            size *= 2
+        return False
+
+    def asks_for_reply(self, ids: tuple[int, ...]) -> bool:
+        """Whether a prompt ends as the chat template ends one."""
+        return bool(self._reply_cue) and ids[-len(self._reply_cue) :] == self._reply_cue
+
+    @cached_property
+    def _reply_cue(self) -> tuple[int, ...]:
+        if self.template is None:
+            return ()
+        try:
+            one, other = (self.encode(self.template.render([Message("user", word)])) for word in "ab")
+        except TaskError:  # a template that takes no plain question has no cue to find
+            return ()
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(one[::-1], other[::-1], strict=False))
+        return tuple(token for token, _ in shared)[::-1]
+
+    def spell(self, token: int, opening: bool = False) -> bytes:
+        """A token's bytes, which may end inside a character. An id that only the model has gives none.
+
+        SentencePiece drops the space before a token that is `opening` a text.
+        """
+        key = (token, opening)
+        if (spelling := self._spellings.get(key)) is None:
+            spelling = self._spellings[key] = self._spell(token, opening)
+        return spelling
+
+    def _spell(self, token: int, opening: bool) -> bytes:
+        if token >= self._size:
+            return b""
+        if opening:
+            text = self._decode([token])
+        else:
+            text = self._decode([*self._anchor, token]).removeprefix(self._anchor_text)
+        if "\ufffd" not in text:
+            return text.encode()
+        # Decoding lost part of a character, so read the bytes from the vocabulary's own notation.
+        piece = self._inner.convert_ids_to_tokens([token])[0]
+        if fallback := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        if set(piece) <= _BYTE_OF_LETTER.keys():
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._inner.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def stop_tokens(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
+    """Every id that any of the model's files calls the end of a text: they often disagree."""
+    found = [tokenizer.eos]
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if not path.exists():
+            continue
+        try:
+            config = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ModelError(f"{path} is not valid JSON ({error}). Fetch the model again.") from error
+        for section in (config, config.get("text_config") or {}):
+            eos = section.get("eos_token_id")
+            found += eos if isinstance(eos, list) else [eos]
+    return frozenset(token for token in found if token is not None)
