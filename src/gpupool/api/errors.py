@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gpupool.protocol.events import ErrorCode, Failed, TaskError
+from gpupool.protocol.events import ErrorCode, TaskError
 
 _STATUS: dict[ErrorCode, int] = {
     "invalid_request": 400,
@@ -50,7 +50,7 @@ def _body(status: int, message: str, code: str, param: str | None = None) -> Err
 def error_body(error: Exception) -> ErrorBody:
     """What a client may see of an exception. The text of an unexpected one stays in the log."""
     if isinstance(error, TaskError):
-        failure: Failed = error.failure
+        failure = error.failure
         return _body(_STATUS[failure.code], failure.message, failure.code, failure.param)
     return _body(500, "The server failed unexpectedly. Its log has the cause.", "internal_error")
 

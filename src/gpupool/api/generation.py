@@ -27,7 +27,7 @@ class Generation:
         return len(self._cached) == self.choices
 
     async def outputs(self) -> AsyncIterator[Output]:
-        """Raises `TaskError` unless every choice finishes, so that half an answer never passes for a whole."""
+        """Raises `TaskError` unless every choice finishes: half an answer never passes for a whole."""
         async for output in self.stream:
             for delta in output.deltas:
                 self._generated += len(delta.tokens)

@@ -63,7 +63,8 @@ class GenerationReply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The reply ends only after the task's context is left: its end looks like a hang-up to `receive`.
         if self._streamed:
-            await _race(self._stream(send), _hang_up(receive))
+            events = _EventStream(send)
+            await _race(self._stream(events), _hang_up(receive), events.keep_alive())
         else:
             await _race(self._whole(scope, receive, send), _hang_up(receive))
 
@@ -74,15 +75,16 @@ class GenerationReply(Response):
             body = self._make_format(generation).whole(await generation.collect())
         await json_response(body, headers=headers)(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        events = _EventStream(send)
+    async def _stream(self, events: "_EventStream") -> None:
         form: Format | None = None
         try:
             async with self._service.run(self._task, self._caller) as stream:
                 generation = Generation(self._task, stream)
                 form = self._make_format(generation)
                 await events.start(_route_header(stream))
-                await _race(_relay(generation, form, events), events.keep_alive())
+                await events.write(form.opening())
+                async for output in generation.outputs():
+                    await events.write(form.events(output))
                 ending = form.closing()
         except Exception as error:
             if form is None:
@@ -96,11 +98,13 @@ class GenerationReply(Response):
 class _EventStream:
     def __init__(self, send: Send) -> None:
         self._send = send
+        self._open = False
         self._silent = True
 
     async def start(self, headers: dict[str, str]) -> None:
         raw = Headers(_STREAM_HEADERS | headers).raw
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        self._open = True
 
     async def write(self, events: bytes) -> None:
         if events:
@@ -108,6 +112,7 @@ class _EventStream:
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def end(self, events: bytes) -> None:
+        self._open = False
         await self._send({"type": "http.response.body", "body": events})
 
     async def keep_alive(self) -> None:
@@ -115,14 +120,8 @@ class _EventStream:
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._silent:
+            if self._open and self._silent:
                 await self.write(b": keep-alive\n\n")
-
-
-async def _relay(generation: Generation, form: Format, events: _EventStream) -> None:
-    await events.write(form.opening())
-    async for output in generation.outputs():
-        await events.write(form.events(output))
 
 
 def _route_header(stream: TaskStream) -> dict[str, str]:

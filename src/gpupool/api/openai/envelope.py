@@ -77,7 +77,7 @@ class Envelope(ABC):
         )
 
     def failure(self, error: Exception) -> bytes:
-        return _event(error_body(error)) + _DONE
+        return _event(error_body(error))
 
     def _chunks(self, choices: list[Json], *, last: bool = False) -> bytes:
         chunks = [{**self._head, "choices": (choice,)} for choice in choices]

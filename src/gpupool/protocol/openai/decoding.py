@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
-_STRING = re.compile(rb'"[^"]*"?')
+_SLICE = 2**16  # bytes split at a time, which bounds the memory of their pieces
 _LAST_KEY = re.compile(rb'.*[{,]\s*+"([a-z_]{1,64})"\s*+:', re.DOTALL)
 
 # msgspec tells where a fault is only in its messages.
@@ -31,7 +31,8 @@ def decode(body: bytes, schema: type[T], limits: Limits) -> T:
     body = body.removeprefix(codecs.BOM_UTF8)
     _check_structure(body, limits)
     try:
-        return msgspec.json.decode(body.decode(), type=schema)
+        body.decode()  # msgspec would not say where the encoding is wrong
+        return msgspec.json.decode(body, type=schema)
     except UnicodeDecodeError as error:
         raise _malformed(body, error.start, f"byte {error.start} is not UTF-8") from None
     except msgspec.ValidationError as error:
@@ -44,21 +45,32 @@ def decode(body: bytes, schema: type[T], limits: Limits) -> T:
 
 def _check_structure(body: bytes, limits: Limits) -> None:
     """Measures a body by its punctuation, so that one past a limit is never built."""
-    too_many = invalid(None, limits.excess("max_json_values", "The number of JSON values in the body"))
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_PUNCTUATION)
-    if marks.count(b'"') > 4 * limits.max_json_values:  # a value and its key have four quotes at most
-        raise too_many
-    marks = _STRING.sub(b"", marks.replace(b'""', b""))
-    too_deep = invalid(None, limits.excess("max_json_depth", "The nesting depth of the body"))
+    marks = _punctuation(body, enough=2 * limits.max_json_values)
     brackets = marks.replace(b",", b"")
+    too_deep = invalid(None, limits.excess("max_json_depth", "The nesting depth of the body"))
     if b"[" * (limits.max_json_depth + 1) in brackets:
         raise too_deep
-    if len(marks) - marks.count(b"]") > limits.max_json_values:
-        raise too_many
+    if marks.count(b",") + len(brackets) // 2 > limits.max_json_values:
+        raise invalid(None, limits.excess("max_json_values", "The number of JSON values in the body"))
     for _ in range(limits.max_json_depth):  # each pass takes off the innermost level
         brackets = brackets.replace(b"[]", b"")
     if b"[]" in brackets or brackets.count(b"[") > limits.max_json_depth:
         raise too_deep
+
+
+def _punctuation(body: bytes, enough: int) -> bytes:
+    """The commas and brackets outside strings, all brackets made square. Stops once well past `enough`."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_SQUARE, _NOT_PUNCTUATION).replace(b'""', b"")
+    outside = bytearray()
+    quotes = 0
+    for start in range(0, len(marks), _SLICE):
+        pieces = marks[start : start + _SLICE].split(b'"')
+        outside += b"".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
+        if len(outside) > enough + _SLICE:
+            break
+    return bytes(outside)
 
 
 def _malformed(body: bytes, offset: int, reason: str) -> TaskError:

@@ -56,6 +56,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     stop: str | tuple[str, ...] | None = None
     ignore_eos: bool | None = None
+    min_tokens: Count | None = None
     response_format: ResponseFormat | None = None
 
     # Read only to be refused: an answer that ignored one of these would not be the one asked for.
@@ -66,6 +67,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     guided_grammar: Any = None
     use_beam_search: Any = None
     stop_token_ids: Any = None
+    bad_words: Any = None
+    allowed_token_ids: Any = None
     prompt_logprobs: Any = None
 
     refused: ClassVar[dict[str, str]] = {
@@ -76,6 +79,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
         "guided_grammar": "constrained output",
         "use_beam_search": "beam search",
         "stop_token_ids": "stopping at token ids",
+        "bad_words": "banning words other than through `logit_bias`",
+        "allowed_token_ids": "constrained output",
         "prompt_logprobs": "scoring a prompt other than through `echo` and `logprobs`",
     }
 
@@ -117,6 +122,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
         for param, feature in self.refused.items():
             if getattr(self, param) not in _OFF:
                 raise unsupported(param, feature)
+        if self.min_tokens and not self.ignore_eos:
+            raise unsupported("min_tokens", "a minimum length other than through `ignore_eos`")
         if self.response_format and self.response_format.type not in (None, "text"):
             raise unsupported("response_format", f"the response format {self.response_format.type!r}")
 
