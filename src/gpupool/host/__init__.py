@@ -1,0 +1,1 @@
+"""What differs by platform: signals, sockets and the lives of child processes."""

@@ -1,0 +1,90 @@
+"""What a server and a worker say to each other over their link.
+
+Any frame about a task may be lost on the way, so each is safe to repeat, and something repeats it:
+
+- `Submit`, when the worker answers a `Credit` with "unknown";
+- `Credit`, whenever the task is quiet;
+- a final event, until `Release`;
+- `Release`, until the worker answers "ended".
+
+Other events are sent once. Their indexes show a gap.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpupool.protocol.events import Event
+from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.tasks import Task
+
+PROTOCOL_VERSION = 1
+LINK_PATH = "/api/v1/link"
+WINDOW = 256  # events that a worker may send beyond those that the client has taken
+
+AttemptId = tuple[str, int]  # a task's id, and the attempt's number
+
+
+class Hello(Struct, frozen=True, tag="hello"):
+    """Each side's first message. Its shape is the same in every version."""
+
+    version: int
+
+
+class Submit(Struct, frozen=True, tag="submit"):
+    """Start a task, with a credit of `WINDOW` events."""
+
+    task: Task
+
+    @property
+    def attempt(self) -> AttemptId:
+        return self.task.id, self.task.attempt
+
+
+class Credit(Struct, frozen=True, tag="credit"):
+    """Allow events with an index below `limit`. Answered by `Standing`."""
+
+    attempt: AttemptId
+    limit: int
+
+
+class Release(Struct, frozen=True, tag="release"):
+    """Cancel an attempt, or acknowledge its final event. Answered by `Standing`."""
+
+    attempt: AttemptId
+
+
+class Standing(Struct, frozen=True, tag="standing"):
+    """What the worker knows of an attempt."""
+
+    attempt: AttemptId
+    state: Literal["unknown", "held", "ended"]
+
+
+class Events(Struct, frozen=True, tag="events"):
+    events: list[Event]
+
+
+class ModelStatus(Struct, frozen=True):
+    model: str
+    alias: str | None
+    state: Literal["loading", "ready", "failed"]
+    info: EngineInfo | None = None  # from the latest load that worked
+    problem: str | None = None  # why it failed
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a request may call it. The first is its name in a `Submit`."""
+        return (self.alias, self.model) if self.alias else (self.model,)
+
+
+class Status(Struct, frozen=True, tag="status"):
+    """All that a worker says of itself. It is sent on connecting, and at each change."""
+
+    name: str
+    region: str
+    models: tuple[ModelStatus, ...]
+
+
+ToWorker = Submit | Credit | Release
+ToServer = Events | Standing | Status

@@ -1,0 +1,82 @@
+"""The server's end of one worker's link: it carries frames to and from the bus, and decides nothing."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from typing import NoReturn
+
+import msgspec
+
+from gpupool.protocol.events import Event, Failed
+from gpupool.protocol.frames import AttemptId, Events, Standing, Status, Submit, ToServer
+from gpupool.protocol.timing import Timing
+from gpupool.server.bus import POOL, Bus, BusMessage, Order, Presence, Report
+from gpupool.transport.link import Link, Socket, encode
+
+_FRAMES: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
+_UNSENDABLE = Failed(
+    "invalid_request", "The request holds text that is not Unicode or a number past 64 bits."
+)
+
+
+class Gateway:
+    def __init__(self, worker: str, socket: Socket, bus: Bus, timing: Timing) -> None:
+        self._worker = worker
+        self._link = Link(socket, _FRAMES, timing)
+        self._bus = bus
+        self._timing = timing
+        self._subject = f"link.{uuid.uuid4().hex}"
+        self._since = time.time()
+        self._status: Status | None = None
+        self._owners: dict[AttemptId, str] = {}  # a worker is heard only about what it was given
+
+    async def run(self) -> None:
+        """Serve the link until it fails with `LinkError`."""
+        await self._link.greet(ours="server", theirs="worker")
+        async with self._bus.subscribe(self._subject, self._to_worker):
+            announcing = asyncio.create_task(self._keep_announcing())
+            try:
+                await self._link.run(self._from_worker)
+            finally:
+                announcing.cancel()
+                self._announce(online=False)
+
+    async def _keep_announcing(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._timing.beat)
+            self._announce()
+
+    def _announce(self, online: bool = True) -> None:
+        if self._status is not None:
+            self._bus.publish(POOL, Presence(self._worker, self._subject, self._since, self._status, online))
+
+    def _to_worker(self, order: BusMessage) -> None:
+        assert isinstance(order, Order)
+        frame = order.frame
+        self._owners[frame.attempt] = order.reply_to
+        if not isinstance(frame, Submit):
+            self._link.send(encode(frame))
+        elif not self._link.is_sending(frame.attempt):  # else it repeats one that is still on its way
+            try:
+                self._link.send(encode(frame), lane=frame.attempt)
+            except (UnicodeEncodeError, OverflowError):
+                self._from_worker(Events([Event(*frame.attempt, 0, _UNSENDABLE)]))
+
+    def _from_worker(self, frame: ToServer) -> None:
+        match frame:
+            case Events():
+                shares = defaultdict(list)
+                for event in frame.events:
+                    if owner := self._owners.get((event.task, event.attempt)):
+                        shares[owner].append(event)
+                for owner, events in shares.items():
+                    self._bus.publish(owner, Report(self._subject, Events(events)))
+            case Standing():
+                if owner := self._owners.get(frame.attempt):
+                    self._bus.publish(owner, Report(self._subject, frame))
+                    if frame.state == "ended":
+                        del self._owners[frame.attempt]
+            case Status():
+                self._status = frame
+                self._announce()

@@ -1,0 +1,1 @@
+"""Framing and multiplexing: many tasks' messages over one connection."""

@@ -1,0 +1,107 @@
+"""The program of an engine's process: load one model, then run the worker's tasks on it."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from gpupool.engines.base import BaseEngine
+from gpupool.errors import GpupoolError
+from gpupool.host.processes import exit_group, parent_pipes
+from gpupool.protocol.events import Event, Failed, TaskError
+from gpupool.protocol.frames import Events, Submit
+from gpupool.worker.logs import log_to_stderr
+from gpupool.worker.pipe import LENGTH, Command, Load, Loaded, LoadFailed, Reply, pack
+
+log = logging.getLogger("gpupool.worker.child")  # `__name__` is "__main__"
+_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+
+
+class EngineHost:
+    _engine: BaseEngine  # set before the worker hears `Loaded`, and so before any command
+
+    def __init__(self) -> None:
+        self._from_worker, self._to_worker = parent_pipes()
+        self._writing = threading.Lock()
+
+    def run(self, make_engine: Callable[[dict[str, Any]], BaseEngine]) -> None:
+        load = msgspec.msgpack.decode(self._read(), type=Load)
+        log_to_stderr(load.log_level)
+        threading.excepthook = _crash
+        # It reads during the load as well, since the end of the pipe tells of the worker's death.
+        threading.Thread(target=self._obey, name="commands", daemon=True).start()
+        try:
+            self._engine = make_engine(load.keys)
+            self._engine.load_model()
+            self._send(Loaded(self._engine.describe()))
+        except GpupoolError as error:
+            self._send(LoadFailed(str(error)))
+        except Exception as error:
+            log.debug("The load failed", exc_info=True)
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            hint = "Set GPU_LOG_LEVEL=debug to see where."
+            self._send(LoadFailed(f"Cannot load {load.keys['model_id']} ({cause}). {hint}"))
+        else:
+            with suppress(Exception):  # an engine logs its own breakdown
+                self._engine.wait()
+        os._exit(1)
+
+    def _obey(self) -> None:
+        while True:
+            command = _COMMANDS.decode(self._read())
+            if isinstance(command, Submit):
+                self._submit(command)
+            else:
+                self._engine.cancel(command.task)
+
+    def _submit(self, submit: Submit) -> None:
+        try:
+            self._engine.submit(submit.task, self._send_events)
+        except TaskError as error:
+            self._send_events([Event(*submit.attempt, 0, error.failure)])
+        except Exception:  # a task that trips the engine must not take its neighbours along
+            log.exception("The engine could not start task %s", submit.task.id)
+            failure = Failed("engine_error", "The engine could not start the request.")
+            self._send_events([Event(*submit.attempt, 0, failure)])
+
+    def _send_events(self, events: Sequence[Event]) -> None:
+        self._send(Events(list(events)))
+
+    def _send(self, reply: Reply) -> None:
+        data = pack(reply)
+        with self._writing:
+            try:
+                self._to_worker.write(data)
+                self._to_worker.flush()
+            except OSError:
+                exit_group()
+
+    def _read(self) -> bytes:
+        (size,) = LENGTH.unpack(self._read_exactly(LENGTH.size))
+        return self._read_exactly(size)
+
+    def _read_exactly(self, size: int) -> bytes:
+        data = self._from_worker.read(size)
+        if len(data) < size:
+            exit_group()
+        return data
+
+
+def _crash(failure: threading.ExceptHookArgs) -> None:
+    """An engine that has lost a thread would only look alive. Exit, and the worker starts another."""
+    log.error("A thread of the engine died", exc_info=failure.exc_value)
+    os._exit(1)
+
+
+def _llm_engine(keys: dict[str, Any]) -> BaseEngine:
+    from gpupool.engines import get_engine
+
+    return get_engine("llm")(keys)
+
+
+if __name__ == "__main__":
+    EngineHost().run(_llm_engine)
