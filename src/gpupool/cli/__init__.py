@@ -9,9 +9,11 @@ import typer
 from gpupool.cli.bench import bench
 from gpupool.cli.chat import chat
 from gpupool.cli.terminal import tell
+from gpupool.cli.up import up
 from gpupool.errors import GpupoolError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(up)
 app.command()(chat)
 app.command()(bench)
 

@@ -1,6 +1,5 @@
 """The keys of each kind of engine."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -60,7 +59,7 @@ class EnginesConfig(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _one_or_several(cls, entries: object) -> object:
-        return [entries] if isinstance(entries, Mapping | Section) else entries
+        return entries if isinstance(entries, list | tuple) else [entries]
 
     @field_validator("*")
     @classmethod

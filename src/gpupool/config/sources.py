@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,7 +91,7 @@ def load_dotenv(keep_back: Container[str] = ()) -> dict[str, str]:
         raise ConfigError(f"{DOTENV} is not UTF-8 or UTF-16 text: save it as UTF-8") from None
     for binding in parse_stream(io.StringIO(text, newline=None)):
         statement = binding.original.string
-        if binding.error or "\0" in statement or "=" in (binding.key or ""):
+        if binding.error or "\0" in statement or not re.fullmatch(r"[\w.-]*", binding.key or ""):
             line = binding.original.line + statement.removesuffix(statement.lstrip()).count("\n")
             raise ConfigError(f"{DOTENV}, line {line} cannot be read: write it as NAME=value")
     parsed = dotenv.dotenv_values(stream=io.StringIO(text, newline=None))

@@ -91,6 +91,6 @@ def _apply_environment(draft: Draft) -> None:
     dotenv = load_dotenv(keep_back=variables)
     for place, values in ((".env", dotenv), ("the environment", os.environ)):
         for name, path in variables.items():
-            value = values.get(name, "")
-            if value.strip().lower() not in ("", "null"):
+            value = values.get(name, "").strip()
+            if value.lower() not in ("", "null"):
                 draft.override(path, value, f"{name} in {place}")
