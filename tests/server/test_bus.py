@@ -1,0 +1,107 @@
+"""The bus may drop anything: a stream then finishes or fails, and no work is left running."""
+
+import asyncio
+import random
+
+from gpupool.protocol.events import Delta, Event, Output
+from gpupool.protocol.frames import Credit, Events, Release, Submit
+from gpupool.server.bus import Presence, Report
+from tests.server.rig import pool, stalled, task, until
+
+
+def holds(matches):
+    return lambda frame: isinstance(frame, Events) and any(map(matches, frame.events))
+
+
+async def test_submits_credits_and_final_events_are_repeated(tmp_path):
+    async with pool(tmp_path) as rig:
+        for matches, tokens in (
+            (lambda frame: isinstance(frame, Submit), 5),
+            (lambda frame: isinstance(frame, Credit), 600),
+            (holds(lambda event: event.final), 5),
+        ):
+            rig.bus.dropped.clear()
+            rig.bus.drop_frames(3, matches)
+            assert await rig.outcome(task(tokens=tokens)) == (list(range(tokens)), None)
+            assert len(rig.bus.dropped) == 3
+        assert len(rig.journal("submitted")) == 3
+
+
+async def test_a_cancel_is_repeated(tmp_path):
+    async with pool(tmp_path) as rig:
+        rig.bus.drop_frames(3, lambda frame: isinstance(frame, Release))
+        async with rig.run(stalled()):
+            pass
+        await until(lambda: rig.journal("cancelled"))
+        assert len(rig.bus.dropped) == 3
+
+
+async def test_a_gap_is_an_error_after_the_tokens_before_it(tmp_path):
+    async with pool(tmp_path) as rig:
+        rig.bus.drop_frames(1, holds(lambda event: event.index == 4))
+        tokens, failure = await rig.outcome(stalled(at=8))
+        assert (tokens, failure.code) == ([0, 1, 2], "unavailable")
+        await until(lambda: rig.journal("cancelled"))
+
+
+async def test_a_stale_attempt_and_a_repeated_event_are_dropped(tmp_path):
+    async with pool(tmp_path) as rig:
+        running = stalled(at=1)
+        async with rig.run(running) as stream:
+            outputs = aiter(stream)
+            await anext(outputs)
+            link = rig.offers("one")[0].worker.link
+            owner = next(each.reply_to for each in rig.bus.published if hasattr(each, "reply_to"))
+            for sender, attempt, index, text in (
+                (link, 7, 2, "stale"),
+                (link, 0, 1, "repeated"),
+                ("link.other", 0, 2, "another worker's"),
+                (link, 0, 2, "next"),
+            ):
+                event = Event(running.id, attempt, index, Output((Delta(0, text=text),)))
+                rig.bus.publish(owner, Report(sender, Events([event])))
+            assert (await anext(outputs)).deltas[0].text == "next"
+            assert Release((running.id, 7)) in rig.bus.frames(Release)
+
+
+async def test_an_outage_fails_the_stream_and_its_work_stops_afterwards(tmp_path):
+    async with pool(tmp_path, silence=0.5, unread=0.5) as rig:
+        outcome = await rig.begin(task(tokens=10**9))
+        rig.bus.drops = lambda message: True
+        assert (await outcome)[1].code == "unavailable"
+        await until(lambda: not rig.dispatcher.ready and rig.journal("cancelled"))
+        rig.bus.drops = lambda message: False
+        await until(lambda: rig.dispatcher.ready)
+        assert await rig.outcome(task(tokens=2)) == ([0, 1], None)
+
+
+async def test_a_worker_that_is_present_but_unheard_fails_the_stream(tmp_path):
+    async with pool(tmp_path, silence=0.5) as rig:
+        outcome = await rig.begin(stalled())
+        rig.bus.drops = lambda message: not isinstance(message, Presence)
+        assert "stopped answering" in (await outcome)[1].message
+
+
+async def test_a_long_prefill_is_not_silence(tmp_path):
+    async with pool(tmp_path, silence=0.2) as rig:
+        outcome = await rig.begin(stalled(at=0))
+        await until(lambda: len(rig.bus.frames(Credit)) > 30)
+        assert not outcome.done()
+        outcome.cancel()
+
+
+async def test_random_loss_never_gives_a_wrong_answer_or_leaks_a_seat(tmp_path):
+    chance = random.Random(1)
+    async with pool(tmp_path) as rig:
+        rig.bus.drops = lambda message: chance.random() < 0.2
+        failures = []
+        for length in range(1, 41):
+            for tokens, failure in await asyncio.gather(
+                *(rig.outcome(task(tokens=length)) for _ in range(3))
+            ):
+                assert tokens == list(range(len(tokens)))
+                assert (failure is None) == (len(tokens) == length)
+                failures.append(failure)
+        assert any(failures)
+        assert not all(failures)
+        await until(lambda: not rig.dispatcher._attempts)

@@ -1,0 +1,23 @@
+"""Choosing a model for a machine."""
+
+import pytest
+
+from gpupool.worker.catalog import shortlist
+from gpupool.worker.survey import Machine
+
+SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "bandwidth", "best"),
+    [
+        (79, 2500e9, "Qwen/Qwen2.5-32B-Instruct"),
+        (23, 900e9, "Qwen/Qwen3-4B-Instruct-2507"),
+        (7, 250e9, "Qwen/Qwen2.5-1.5B-Instruct"),
+        (256, 20e9, "Qwen/Qwen2.5-0.5B-Instruct"),  # room for any, but too slow to read
+        (0.1, 1e9, SMALLEST),
+    ],
+)
+def test_the_best_model_fits_and_is_quick_enough_to_read(gigabytes, bandwidth, best):
+    models = shortlist(Machine("cpu", int(gigabytes * 2**30), bandwidth))
+    assert (models[0], models[-1]) == (best, SMALLEST)
