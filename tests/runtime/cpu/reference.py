@@ -6,6 +6,7 @@ from array import array
 import torch
 from torch.nn.functional import linear, silu
 
+from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaShape
@@ -150,3 +151,11 @@ def check_block(kernels, weights):
     assert_near(whole, exact_logits(weights, tokens))
     for chunk in (1, 7):
         assert torch.equal(run_prompts([make_shard(kernels, weights)], [tokens], chunk)[0], whole)
+
+
+def check_widening(kernels, dtype):
+    """All 65,536 weights of a 16-bit dtype come back exactly, subnormals and infinities among them."""
+    weight = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    layer = PackedLinear(kernels, weight, None)
+    for widened in (layer(torch.ones(1)), layer.rows(torch.arange(2**16))[:, 0]):
+        torch.testing.assert_close(widened, weight[:, 0].float(), rtol=0, atol=0, equal_nan=True)

@@ -31,7 +31,7 @@ _free_lock = ctypes.PYFUNCTYPE(None, c_void_p)(("PyThread_free_lock", ctypes.pyt
 
 
 class _Team:
-    """The memory and locks that the threads share. Each thread keeps this alive while it is in the library."""
+    """The memory and locks that the threads share. Each keeps this alive while it is in the library."""
 
     def __init__(self, native: ctypes.CDLL, threads: int) -> None:
         self._native = native

@@ -9,7 +9,7 @@ from gpupool.runtime.cpu.structs import Batch, Lookup, Product
 
 
 class PackedLinear(nn.Module):
-    """Stands in for `nn.Linear`, for inference. It copies `weight`, [outputs, inputs], and computes in float32."""
+    """Stands in for `nn.Linear` at inference, in float32. It copies `weight`, [outputs, inputs]."""
 
     def __init__(self, kernels: CpuKernels, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()

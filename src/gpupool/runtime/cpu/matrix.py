@@ -13,7 +13,7 @@ _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # `Format` i
 
 
 def pack(kernels: CpuKernels, weight: torch.Tensor, up: torch.Tensor | None = None) -> Matrix:
-    """A packed copy of [outputs, inputs], in its own dtype. With `up`, products are silu(weight x) * (up x)."""
+    """A packed copy of [outputs, inputs], in its dtype. With `up`, a product is silu(weight x) * (up x)."""
     if weight.dtype not in _FORMATS or not weight.is_cpu:
         raise ValueError(f"Cannot pack {weight.dtype} on {weight.device}: use 16- or 32-bit floats in RAM.")
     if up is not None and (up.shape, up.dtype, up.device) != (weight.shape, weight.dtype, weight.device):
