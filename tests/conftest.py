@@ -1,10 +1,16 @@
 """Fixtures that every part of the suite shares."""
 
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from hypothesis import settings
+
+# Without a card, Triton's kernels run in its interpreter, which must be chosen before anything imports it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 from gpupool.runtime.request import Progress, Request
 
+OUT_OF_MEMORY = "The device ran out of memory. Close other programs that use it, or lower gpu.max_memory_gb."
+
 
 @dataclass(frozen=True)
 class RunnerInfo:

@@ -1,0 +1,1 @@
+"""The tuned path for CUDA and ROCm cards: Triton kernels, and graphs for decoding."""

@@ -1,0 +1,69 @@
+"""Choosing a device, measuring it, and sending it small inputs."""
+
+import gc
+import time
+
+import torch
+from numpy.typing import ArrayLike
+
+from gpupool.errors import ModelError
+from gpupool.host.memory import available_ram
+from gpupool.runtime.options import LoadOptions
+
+CPU = torch.device("cpu")
+
+
+def pick_device(options: LoadOptions) -> torch.device:
+    """torch calls a ROCm card "cuda" too."""
+    if options.device is not None:
+        return torch.empty(0, device=options.device).device  # "cuda" gains its index
+    if torch.cuda.is_available():
+        cards = torch.cuda.device_count()
+        if options.device_id >= cards:
+            raise ModelError(
+                f"There is no card {options.device_id}. Set gpu.device_id from 0 to {cards - 1}."
+            )
+        return torch.device("cuda", options.device_id)
+    return torch.device("mps") if torch.backends.mps.is_available() else CPU
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_ram())
+    return available_ram()
+
+
+def return_memory() -> None:
+    """Give the card back what torch holds for tensors that are gone."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def measure_bandwidth(device: torch.device) -> float:
+    """Bytes per second in a copy too large for any cache, read plus written. It bounds the speed of decoding."""
+    size = min(free_bytes(device) // 4, 2**27 if device == CPU else 2**30)
+    source = torch.ones(size // 4, device=device)
+    target = torch.zeros_like(source)
+    seconds = []
+    for _ in range(5):
+        target[0].item()  # waits for the device
+        start = time.perf_counter()
+        for _ in range(copies := 1 if device == CPU else 8):
+            target.copy_(source)
+        target[0].item()
+        seconds.append((time.perf_counter() - start) / copies)
+    return 2 * source.nbytes / min(seconds)
+
+
+def upload(values: ArrayLike, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host values as a tensor on the device, without waiting for the work queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def compute_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """Of activations and KV pages."""
+    return torch.float32 if device == CPU else stored

@@ -1,0 +1,68 @@
+"""Reads a Llama-shaped checkpoint in the form that the fused blocks take."""
+
+import torch
+
+from gpupool.runtime.llama import LlamaLayer, LlamaShape
+from gpupool.runtime.weights import ModelWeights
+
+
+def is_llama_shaped(weights: ModelWeights) -> bool:
+    """The family's rare options, other activations and more biases, take the broad path."""
+    return (
+        weights.spec.family.llama_shaped
+        and weights.config.hidden_act == "silu"
+        and "model.layers.0.self_attn.o_proj.bias" not in weights
+        and "model.layers.0.mlp.down_proj.bias" not in weights
+    )
+
+
+class LlamaReader:
+    def __init__(self, weights: ModelWeights) -> None:
+        self._weights = weights
+        config, model = weights.config, weights.skeleton().model
+        self.shape = LlamaShape(
+            hidden=config.hidden_size,
+            intermediate=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=weights.spec.kv_heads,
+            head_dim=weights.spec.head_dim,
+            eps=config.rms_norm_eps,
+            frequencies=model.rotary_emb.inv_freq,
+            rope_scale=model.rotary_emb.attention_scaling,
+        )
+        # Mistral has one window for all layers. Qwen's attention modules each know their own.
+        shared = config.sliding_window if config.model_type == "mistral" else None
+        self._windows = [getattr(layer.self_attn, "sliding_window", shared) for layer in model.layers]
+
+    def layer(self, index: int) -> LlamaLayer:
+        prefix = f"model.layers.{index}."
+
+        def read(*names: str) -> torch.Tensor:
+            parts = [self._weights.read(prefix + name) for name in names]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        def optional(*names: str) -> torch.Tensor | None:
+            return read(*names).float() if prefix + names[0] in self._weights else None
+
+        return LlamaLayer(
+            attention_norm=read("input_layernorm.weight").float(),
+            qkv=read(*(f"self_attn.{part}_proj.weight" for part in "qkv")),
+            qkv_bias=optional(*(f"self_attn.{part}_proj.bias" for part in "qkv")),
+            query_norm=optional("self_attn.q_norm.weight"),
+            key_norm=optional("self_attn.k_norm.weight"),
+            window=self._windows[index],
+            out=read("self_attn.o_proj.weight"),
+            mlp_norm=read("post_attention_layernorm.weight").float(),
+            gate=read("mlp.gate_proj.weight"),
+            up=read("mlp.up_proj.weight"),
+            down=read("mlp.down_proj.weight"),
+        )
+
+    def embedding(self) -> torch.Tensor:
+        return self._weights.read("model.embed_tokens.weight")
+
+    def final_norm(self) -> torch.Tensor:
+        return self._weights.read("model.norm.weight").float()
+
+    def output(self) -> torch.Tensor | None:
+        return None if self._weights.spec.tied else self._weights.read("lm_head.weight")

@@ -1,0 +1,178 @@
+"""Turns a model folder into a `Runner`."""
+
+import logging
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from gpupool.errors import ModelError
+from gpupool.modelspec.spec import why_not_paged
+from gpupool.runtime.checkpoint import Checkpoint
+from gpupool.runtime.device import CPU, compute_dtype, free_bytes, pick_device, return_memory
+from gpupool.runtime.executor import LocalExecutor
+from gpupool.runtime.llama_weights import is_llama_shaped
+from gpupool.runtime.loader import ShardedModelLoader
+from gpupool.runtime.memory import GIB, Room, plan_memory, too_large
+from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.paged_runner import PagedRunner
+from gpupool.runtime.pages import PagedKVCache
+from gpupool.runtime.runner import OUT_OF_MEMORY, Runner, RunnerInfo
+from gpupool.runtime.scheduler import Scheduler
+from gpupool.runtime.weights import ModelWeights
+from gpupool.runtime.whole_runner import WholeRunner
+
+log = logging.getLogger(__name__)
+
+CORES = torch.get_num_threads()  # read before any runner changes it
+# Tokens in a step: enough to reach the device's peak, and few enough that streams go on beside a long prompt.
+CPU_STEP_ROWS = 256
+CARD_STEP_ROWS = 2048
+
+
+def load_runner(folder: Path, options: LoadOptions) -> Runner:
+    device = pick_device(options)
+    config = _read_config(folder, options)
+    checkpoint = Checkpoint(folder)
+    dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    reason = "it brings its own code" if _has_own_code(config) else why_not_paged(config.to_dict())
+    with ExitStack() as resources:
+        resources.callback(return_memory)
+        try:
+            if reason is None:
+                return _load_paged(ModelWeights(config, checkpoint, dtype), device, options, resources)
+            log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
+            return _load_whole(config, checkpoint, dtype, device, options, resources)
+        except torch.OutOfMemoryError as error:
+            raise ModelError(OUT_OF_MEMORY) from error
+
+
+def weight_budget(options: LoadOptions) -> int:
+    """A checkpoint larger than this cannot be loaded here, so it need not be downloaded."""
+    room = _room(pick_device(options), options)
+    total = room.ram if room.card is None else room.card + (room.ram if options.cpu_offload else 0)
+    return total * 2 if options.dtype in ("bfloat16", "float16") else total  # float32 weights would shrink
+
+
+def _room(device: torch.device, options: LoadOptions) -> Room:
+    free = free_bytes(device)
+    # Kept for a step's activations, logits and sampling, and for the driver.
+    workspace = min(free // 4, GIB + free // 32)
+    usable = min(free - workspace, options.max_memory_bytes or free)
+    if device == CPU:
+        return Room(None, usable)
+    # Apple's GPU shares the RAM, so there is nowhere to spill to.
+    return Room(usable, 0 if device.type == "mps" else max(free_bytes(CPU) - GIB, 0))
+
+
+def _load_paged(
+    weights: ModelWeights, device: torch.device, options: LoadOptions, resources: ExitStack
+) -> Runner:
+    spec, width, threads = weights.spec, weights.dtype.itemsize, options.threads or CORES
+    plan = plan_memory(spec, width, _room(device, options), options)
+    on_card, in_ram = range(plan.card_layers), range(plan.card_layers, spec.layers)
+    spilled = spec.parameters(in_ram) * width if in_ram and device != CPU else 0
+    if spilled:
+        log.warning(
+            "%d of %d layers do not fit the card, and run on the slower CPU.", len(in_ram), spec.layers
+        )
+    if plan.context < min(options.context, spec.context):
+        log.warning("The KV cache has room for a context of only %d tokens.", plan.context)
+
+    loader = ShardedModelLoader(weights, threads, resources, options.tuned)
+    shards = [
+        loader.load(layers, on, plan.pages) for layers, on in ((on_card, device), (in_ram, CPU)) if layers
+    ]
+    info = RunnerInfo(
+        device=str(shards[0].device),
+        kernels="tuned" if all(shard.kernels == "tuned" for shard in shards) else "plain",
+        dtype=_name(weights.dtype),
+        context=plan.context,
+        vocabulary=spec.vocabulary,
+        max_batch=options.max_batch,
+        paged=True,
+        spilled_bytes=spilled,
+    )
+    executor = LocalExecutor(shards)
+    cache = PagedKVCache(plan.pages, options.prefix_cache)
+    scheduler = Scheduler(
+        cache, options.max_batch, CPU_STEP_ROWS if in_ram else CARD_STEP_ROWS, executor.depth
+    )
+    # Beside a fused block torch only samples, and its idle threads would spin on the kernels' cores.
+    fused = info.kernels == "tuned" and is_llama_shaped(weights)
+    return PagedRunner(info, scheduler, executor, 1 if fused else threads, resources.pop_all())
+
+
+def _load_whole(
+    config: PreTrainedConfig,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    card: torch.device,
+    options: LoadOptions,
+    resources: ExitStack,
+) -> Runner:
+    """It runs in one place: on the card if it fits, else on the CPU, in float32."""
+    room, parameters = _room(card, options), sum(map(math.prod, checkpoint.shapes.values()))
+    if room.card is not None and parameters * dtype.itemsize <= room.card:
+        device = card
+    elif (room.card is None or options.cpu_offload) and parameters * 4 <= room.ram:
+        device = CPU
+    else:
+        raise too_large(parameters * compute_dtype(dtype, card).itemsize, room, options)
+    if device != card:
+        log.warning("The model does not fit the card, and runs on the slower CPU.")
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=compute_dtype(dtype, device),
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise _unusable(checkpoint.folder, error) from error
+    if report["missing_keys"]:  # transformers would fill them with noise
+        raise _unusable(checkpoint.folder, ValueError(f"its weights lack {min(report['missing_keys'])}"))
+    text = config.get_text_config()
+    info = RunnerInfo(
+        device=str(device),
+        kernels="plain",
+        dtype=_name(dtype),
+        context=min(options.context, getattr(text, "max_position_embeddings", None) or options.context),
+        vocabulary=text.vocab_size,
+        max_batch=1,
+        paged=False,
+        spilled_bytes=parameters * 4 if device != card else 0,
+    )
+    return WholeRunner(info, torch.nn.Module.to(model, device), options.threads or CORES, resources.pop_all())
+
+
+def _read_config(folder: Path, options: LoadOptions) -> PreTrainedConfig:
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            folder, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:  # each family checks its config with exceptions of its own
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"The model in {folder} needs its own Python code. If you trust it, set trust_remote_code."
+            ) from error
+        raise _unusable(folder, error) from error
+    return config
+
+
+def _has_own_code(config: PreTrainedConfig) -> bool:
+    return not type(config).__module__.startswith("transformers.")
+
+
+def _unusable(folder: Path, error: Exception) -> ModelError:
+    cause = " ".join(str(error).split())[:200]
+    return ModelError(
+        f"The model in {folder} cannot generate text here ({cause}). Choose a causal language model."
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,81 @@
+"""Divides memory between weights and KV pages, and layers between the card and RAM."""
+
+from dataclasses import dataclass
+
+from gpupool.errors import ModelError
+from gpupool.modelspec.spec import ModelSpec
+from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.pages import pages_for
+from gpupool.runtime.step import PAGE_SIZE
+
+GIB = 2**30
+USEFUL_CONTEXT = 4096  # tokens. The context shrinks this far before any layer leaves the card
+LEAST_CONTEXT = 256
+RAM_SHARE = 4  # with no cap set, KV pages take a quarter of the spare RAM, or one context if that is more
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that weights and pages may take. `card` is None on a CPU."""
+
+    card: int | None
+    ram: int
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    card_layers: int  # the first layers. The rest are in RAM
+    pages: int
+    context: int
+
+
+def plan_memory(spec: ModelSpec, width: int, room: Room, options: LoadOptions) -> MemoryPlan:
+    """`width` is the bytes in a stored weight. Pages have that width on a card, and four bytes in RAM."""
+    context = min(options.context, spec.context)
+    page_values = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim  # in one layer
+
+    def pages_with(card_layers: int) -> int:
+        card_page, ram_page = card_layers * page_values * width, (spec.layers - card_layers) * page_values * 4
+        limits = [options.max_batch * pages_for(context)]
+        if options.kv_cache_bytes is not None:
+            limits.append(options.kv_cache_bytes // (card_page + ram_page))
+        if card_page:
+            limits.append(((room.card or 0) - spec.parameters(range(card_layers)) * width) // card_page)
+        if ram_page:
+            spare = (room.ram - spec.parameters(range(card_layers, spec.layers)) * width) // ram_page
+            capped = options.kv_cache_bytes or (options.max_memory_bytes and room.card is None)
+            limits.append(spare if capped else min(spare, max(spare // RAM_SHARE, pages_for(context))))
+        return min(limits)
+
+    if options.kv_cache_bytes is not None and options.kv_cache_bytes < spec.layers * page_values * 4:
+        raise ModelError("kv_cache_gb is too small for one page of this model. Raise it, or leave it unset.")
+    if room.card is None:
+        splits = [0]
+    else:
+        splits = list(range(spec.layers, -1, -1)) if options.cpu_offload else [spec.layers]
+    # The owner may ask for a small pool, which is no reason to spill or to refuse.
+    asked = (options.kv_cache_bytes or GIB**2) // (spec.layers * page_values * 4)
+    for wanted in (USEFUL_CONTEXT, LEAST_CONTEXT):
+        for card_layers in splits:
+            pages = pages_with(card_layers)
+            if pages >= min(pages_for(min(context, wanted)), asked):
+                return MemoryPlan(card_layers, pages, min(context, pages * PAGE_SIZE))
+    least_pages = pages_for(min(context, LEAST_CONTEXT)) * spec.layers * page_values
+    needed = spec.parameters(range(spec.layers)) * width + least_pages * (4 if room.card is None else width)
+    raise too_large(needed, room, options)
+
+
+def too_large(needed: int, room: Room, options: LoadOptions) -> ModelError:
+    free = (
+        f"{room.ram / GIB:.2f} GiB of RAM" if room.card is None else f"{room.card / GIB:.2f} GiB of the card"
+    )
+    fixes = ["Choose a smaller model"]
+    if options.max_memory_bytes is not None:
+        fixes.append("raise gpu.max_memory_gb")
+    if room.card is not None and options.cpu_offload:
+        free += f" and {room.ram / GIB:.2f} GiB of RAM"
+    elif room.card is not None:
+        fixes.append("set gpu.enable_cpu_offload")
+    return ModelError(
+        f"The model is too large: it needs {needed / GIB:.2f} GiB, and may use {free}. {', or '.join(fixes)}."
+    )

@@ -1,0 +1,113 @@
+"""Joins the scheduler, an executor and the sampler into a batching `Runner`."""
+
+from collections import deque
+from contextlib import ExitStack
+
+import torch
+
+from gpupool.runtime.executor import Executor
+from gpupool.runtime.request import Progress, Request
+from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
+from gpupool.runtime.sampler import sample, score, take_rows
+from gpupool.runtime.scheduler import Plan, Scheduler
+from gpupool.runtime.sequence import Sequence
+
+
+class PagedRunner:
+    def __init__(
+        self, info: RunnerInfo, scheduler: Scheduler, executor: Executor, threads: int, resources: ExitStack
+    ) -> None:
+        """`threads` are torch's own, on the thread that steps. Closing the runner closes `resources`."""
+        self.info = info
+        self._scheduler = scheduler
+        self._executor = executor
+        self._threads = threads
+        self._resources = resources
+        self._sequences: dict[int, Sequence] = {}
+        self._in_flight: deque[Plan] = deque()
+        self._failures: list[Progress] = []
+
+    @property
+    def stats(self) -> RunnerStats:
+        scheduler = self._scheduler
+        return RunnerStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages=scheduler.cache.pages,
+            pages_in_use=scheduler.cache.pages - scheduler.cache.available,
+            cache_hits=scheduler.cache_hits,
+            cache_misses=scheduler.cache_misses,
+            preemptions=scheduler.preemptions,
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._in_flight or self._failures)
+
+    def add(self, request: Request) -> None:
+        self._sequences[request.id] = Sequence(request)
+        self._scheduler.add(self._sequences[request.id])
+
+    def cancel(self, request_id: int) -> None:
+        self._failures = [failure for failure in self._failures if failure.id != request_id]
+        if sequence := self._sequences.pop(request_id, None):
+            self._scheduler.remove(sequence)
+
+    def launch(self) -> None:
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        while len(self._in_flight) < self._executor.depth and (plan := self._scheduler.plan()):
+            try:
+                self._executor.submit(plan.step)
+            except torch.OutOfMemoryError:
+                self._fail(plan)
+                return
+            self._in_flight.append(plan)
+
+    def collect(self) -> list[Progress]:
+        progress = []
+        if self._in_flight:
+            plan = self._in_flight.popleft()
+            try:
+                progress = self._commit(plan, self._executor.collect())
+            except torch.OutOfMemoryError:
+                self._fail(plan)
+        failures, self._failures = self._failures, []
+        return progress + failures
+
+    def close(self) -> None:
+        del self._executor
+        self._resources.close()
+
+    @torch.inference_mode()
+    def _commit(self, plan: Plan, logits: torch.Tensor) -> list[Progress]:
+        rows, sampled, end_row = [], [], 0
+        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
+            first_row, end_row = end_row, end_row + span.outputs
+            if not span.outputs or not self._is_live(sequence):
+                continue
+            end = span.start + span.length
+            if known := sequence.tokens[end - span.outputs + 1 : end + 1].tolist():
+                counts = [sequence.request.logprobs or 0] * len(known)
+                sequence.prompt_scores += score(logits[first_row : first_row + len(known)], known, counts)
+            if end == len(sequence.tokens):
+                rows.append(end_row - 1)
+                sampled.append(sequence)
+        if not sampled:
+            return []
+        progress = sample(take_rows(logits, rows), sampled)
+        for item in progress:
+            if item.finish or item.error:
+                self.cancel(item.id)
+        return progress
+
+    def _fail(self, plan: Plan) -> None:
+        """End the requests of a step that did not finish, and of later ones, which may have read its pages."""
+        for failed in (plan, *self._in_flight):
+            for sequence in filter(self._is_live, failed.sequences):
+                self.cancel(sequence.request.id)
+                self._failures.append(Progress(sequence.request.id, error=OUT_OF_MEMORY))
+        self._scheduler.restart()
+
+    def _is_live(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.request.id) is sequence

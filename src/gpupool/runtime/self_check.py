@@ -1,0 +1,37 @@
+"""Compares a tuned shard with a plain one, on a card that its kernels may never have run on."""
+
+from array import array
+
+import torch
+
+from gpupool.runtime.shard import ModelShard
+from gpupool.runtime.step import Span, Step
+
+PAGES = 8
+# Of the change that the layers make to their input. Rounding in bfloat16 gives about 0.01; a fault, about 1.
+TOLERANCE = 0.1
+
+
+class KernelMismatch(Exception):
+    pass
+
+
+@torch.inference_mode()
+def check_shard(tuned: ModelShard, plain: ModelShard, hidden_size: int) -> None:
+    """Runs a prefill, a chunk beside a decoding token, and a decoding step, and raises if they disagree."""
+    first, second = array("i", [5, 2, 7, 0, 3]), array("i", [6, 1])
+    generator = torch.Generator().manual_seed(0)
+    for name, spans in {
+        "prefill": [Span(0, 50, first), Span(0, 19, second)],
+        "chunked prefill": [Span(19, 1, second), Span(50, 23, first)],
+        "decoding": [Span(73, 1, first), Span(20, 2, second)],
+    }.items():
+        step = Step(spans, [])
+        # Small, as embeddings are, so that rounding the input does not hide what the layers add to it.
+        hidden = (torch.randn(len(step.layout.positions), hidden_size, generator=generator) / 64).to(
+            tuned.device
+        )
+        expected = plain.forward(step, hidden)
+        error = float((tuned.forward(step, hidden) - expected).norm() / (expected - hidden).norm())
+        if not error < TOLERANCE:
+            raise KernelMismatch(f"{name} differs from the plain path by {error:.0%}")

@@ -1,0 +1,37 @@
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from gpupool.runtime.checkpoint import Checkpoint
+from gpupool.runtime.loader import ShardedModelLoader
+from gpupool.runtime.weights import ModelWeights
+from tests.runtime.tiny import VARIANTS, save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model, by its variant and dtype."""
+
+    @cache
+    def folder(variant, dtype=torch.float32):
+        return save_tiny(tmp_path_factory.mktemp(variant), *VARIANTS[variant], dtype)
+
+    return folder
+
+
+@pytest.fixture
+def weights_of():
+    def read(folder):
+        checkpoint = Checkpoint(folder)
+        return ModelWeights(AutoConfig.from_pretrained(folder), checkpoint, checkpoint.dtype)
+
+    return read
+
+
+@pytest.fixture
+def loader_of(weights_of):
+    with ExitStack() as resources:
+        yield lambda folder, tuned=True: ShardedModelLoader(weights_of(folder), 2, resources, tuned)
