@@ -67,7 +67,10 @@ def read_yaml(file: Path) -> Draft:
         keys = (build(root, ()) if root else None) or {}
     except yaml.MarkedYAMLError as error:
         begun = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{place(error.problem_mark)} is not valid YAML: {error.problem}{begun}") from None
+        raise ConfigError(
+            f"{place(error.problem_mark)} is not valid YAML: {error.problem}{begun}. "
+            "Indent with plain spaces, put one after each colon, and close each quote"
+        ) from None
     except yaml.YAMLError:
         raise ConfigError(f"{file} is not plain UTF-8 or UTF-16 text: save it as UTF-8") from None
     except RecursionError:

@@ -176,4 +176,4 @@ def _progress_bar(file: str) -> Any:
     """A bar that is shown in a log too, though redrawn there only now and then."""
     interval = 0.2 if sys.stderr.isatty() else 10
     ours = {"desc": file, "disable": False, "unit_divisor": 1024, "mininterval": interval}
-    return lambda **theirs: tqdm(**theirs | ours)
+    return lambda **theirs: tqdm(**theirs | ours)  # type: ignore[no-untyped-call]
