@@ -16,6 +16,7 @@ from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.engine_process import EngineProcess, load_engine
 from gpupool.worker.pipe import Cancel
+from gpupool.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Model:
         self._on_change = on_change
         self._process: EngineProcess | None = None
         self._running: dict[str, _Running] = {}
-        self._idle_beats = 0  # since the engine last made progress on the work that it has
+        self._watchdog = Watchdog(timing)
         self._restart_beats = 0  # grows while each run fails before a task has finished
         self._first_load = asyncio.Event()
 
@@ -96,21 +97,16 @@ class Model:
 
     def beat(self) -> None:
         """Kill an engine that has work and has long made no progress."""
-        if not (self._process and self._running):
-            self._idle_beats = 0
-            return
-        self._idle_beats += 1
-        longest = max(running.tokens for running in self._running.values())
-        allowed = self._timing.stuck + longest * self._timing.stuck_per_token
-        if self._idle_beats > self._timing.beats(allowed):
-            log.error("The engine of %s made no progress for %.0f s", self.name, allowed)
+        if self._process and self._watchdog.beat([running.tokens for running in self._running.values()]):
+            log.error("The engine of %s has stopped making progress", self.name)
             self._process.kill()
 
     async def _run_once(self, turn: asyncio.Lock) -> None:
         async with AsyncExitStack() as stack:
             async with turn:
                 process = await stack.enter_async_context(load_engine(self._program, self._keys))
-            self._process, self._idle_beats = process, 0
+            self._process = process
+            self._watchdog.reset()
             self._report(replace(self.status, state="ready", info=process.info, problem=None))
             ending = await process.relay(self._deliver)
         log.error("The engine of %s stopped (%s). Restarting it", self.name, ending)
@@ -131,7 +127,7 @@ class Model:
                 running.tokens = max(map(len, event.body.prompts), default=0)
             elif isinstance(event.body, Output):
                 running.tokens += 1
-                self._idle_beats = 0
+                self._watchdog.reset()
                 if event.body.last:
                     self._restart_beats = 0
             if event.final:

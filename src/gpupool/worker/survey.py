@@ -1,12 +1,14 @@
 """Measuring this machine. That imports torch, so it is done by this module's program, in a child process."""
 
 import sys
+import threading
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
 from gpupool.errors import GpupoolError
-from gpupool.host.processes import parent_pipes, python_module, spawn
+from gpupool.host.processes import exit_group, parent_pipes, python_module, spawn
 
 
 class Machine(Struct, frozen=True):
@@ -42,6 +44,19 @@ def _measure(device_id: int, max_memory_gb: float | None) -> Machine | str:
     return Machine(hardware.device, hardware.memory_bytes, hardware.bandwidth)
 
 
+def _main() -> None:
+    from_parent, to_parent = parent_pipes()
+
+    def follow_parent() -> None:
+        from_parent.read()
+        exit_group()
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    answer = _measure(*msgspec.json.decode(sys.argv[1]))
+    with suppress(OSError), to_parent:
+        to_parent.write(msgspec.json.encode(answer))
+    exit_group()
+
+
 if __name__ == "__main__":
-    with parent_pipes()[1] as to_parent:
-        to_parent.write(msgspec.json.encode(_measure(*msgspec.json.decode(sys.argv[1]))))
+    _main()
