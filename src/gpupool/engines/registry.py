@@ -19,8 +19,9 @@ _ABSENT = (
 
 # Each name's class, or "module:Class" to import when it is wanted. Ours outrank other packages'.
 ENGINE_REGISTRY: dict[str, type[BaseEngine] | str] = {
-    point.name.lower(): point.value for point in entry_points(group="gpupool.engines")
-} | dict.fromkeys(("llm", "native", "transformers"), _NATIVE)
+    **{point.name.lower(): point.value for point in entry_points(group="gpupool.engines")},
+    **dict.fromkeys(("llm", "native", "transformers"), _NATIVE),
+}
 
 
 class EngineUnavailableError(GpupoolError, ValueError):

@@ -9,6 +9,9 @@ from gpupool.engines.native.model import TextModel
 from gpupool.protocol.events import Accepted, TaskError
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, TextPrompt, TokenPrompt
 
+# Far above any real text's average. Without it, characters that a tokenizer drops could be read without end.
+_MAX_CHARACTERS_PER_TOKEN = 32
+
 
 def admit(task: GenerateTask, model: TextModel) -> Accepted:
     """Raises `TaskError` for whatever the runtime must never see."""
@@ -51,6 +54,8 @@ def _tokenize(prompt: ChatPrompt | TextPrompt, model: TextModel, param: str) -> 
     text = prompt.text if isinstance(prompt, TextPrompt) else _render(prompt, model)
     if not text:
         return ()
+    if len(text) > (limit := _MAX_CHARACTERS_PER_TOKEN * model.context):
+        raise _too_long(f"the prompt has {len(text)} characters, over the limit of {limit}", model, param)
     try:
         text.encode()
     except UnicodeEncodeError as error:

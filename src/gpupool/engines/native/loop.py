@@ -21,7 +21,7 @@ from gpupool.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
-_TOKENIZING_THREADS = 4  # so that a few long prompts hold up no short one
+_TOKENIZING_THREADS = 32  # started as needed, so that long prompts hold up no short one
 
 
 @dataclass(eq=False)

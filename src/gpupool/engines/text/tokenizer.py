@@ -68,7 +68,7 @@ class Tokenizer:
         return ids[1:] if ids[:2] == [self.added_bos] * 2 else ids
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the start of a long text alone passes `tokens`. The work is bounded by `tokens`."""
+        """Whether the start of a long text alone passes `tokens`, so that the rest need not be read."""
         size = 2 * _CHARACTERS_PER_TOKEN * tokens
         while size < len(text):
             if len(self.encode(text[:size])) > tokens:
@@ -119,7 +119,7 @@ class Tokenizer:
         return text.encode()
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, clean_up_tokenization_spaces=False))
