@@ -145,10 +145,8 @@ def main() -> None:
         for case in CASES:
             if options.only in case.name:
                 times = timings(partial(run_case, shard, case), options.seconds)
-                best, median = min(times), statistics.median(times)
-                print(
-                    f"{case.name:28}{best * 1e3:10.1f}{median * 1e3:11.1f}{case.operations() / best / 1e9:14.0f}"
-                )
+                best, median = min(times) * 1e3, statistics.median(times) * 1e3
+                print(f"{case.name:28}{best:10.1f}{median:11.1f}{case.operations() / best / 1e6:14.0f}")
 
 
 if __name__ == "__main__":

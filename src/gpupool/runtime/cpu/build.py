@@ -16,7 +16,9 @@ from gpupool.errors import GpupoolError
 
 SOURCES = Path(__file__).with_name("native")
 ZIG = (sys.executable, "-m", "ziglang", "cc")
-_INSTALL = "install GCC or Clang, or run `pip install ziglang`"
+# GCC for Windows does not align the stack for AVX registers, and its code crashes.
+_SYSTEM_COMPILERS = ("clang",) if sys.platform == "win32" else ("cc", "gcc", "clang")
+_INSTALL = f"install {'Clang' if sys.platform == 'win32' else 'GCC or Clang'}, or run `pip install ziglang`"
 
 
 class KernelsUnavailable(GpupoolError):
@@ -49,7 +51,7 @@ def compile_library(command: Sequence[str], system: str, output: Path) -> None:
 
 def _flags(system: str) -> list[str]:
     flags = ["-std=gnu11", "-O2", "-shared", "-ffreestanding", "-fno-stack-protector", "-fvisibility=hidden"]
-    flags += ["-ffp-contract=off", "-fno-math-errno"]
+    flags += ["-ffp-contract=off", "-fno-math-errno", "-g0"]
     if system == "darwin":  # its linker insists on the system library, though nothing calls it
         return flags
     return [*flags, "-nostdlib"] if system == "win32" else [*flags, "-nostdlib", "-fPIC", "-Wl,-z,defs"]
@@ -63,7 +65,7 @@ def _compilers() -> list[list[str]]:
             raise KernelsUnavailable(
                 f"CC is not a valid command ({error}): correct it or unset it."
             ) from None
-    found = [[path] for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
+    found = [[path] for name in _SYSTEM_COMPILERS if (path := shutil.which(name))]
     return [*found, list(ZIG)] if importlib.util.find_spec("ziglang") else found
 
 

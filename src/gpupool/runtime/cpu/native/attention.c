@@ -48,7 +48,7 @@ static i64 spread_segments(const Attention *attention, const Batch *batch) {
     return segments > 1 && floats <= SPREAD_FLOATS ? segments : 0;
 }
 
-// Fills in a bundle but for its queries. Returns its first query's number: row * group size + place in the group.
+// Fills in a bundle but for its queries, and returns the first one's number: row * group size + place in it.
 static i64 find_bundle(const Attention *attention, const Batch *batch, i64 item, i64 thread, Bundle *bundle) {
     i64 group = group_size(attention), size = attention->pages.head_dim;
     i64 per_head = count_bundles(attention, batch) / attention->pages.kv_heads;

@@ -11,7 +11,7 @@
 #include "threads.c"
 
 #ifdef _WIN32
-// What a C library would give a DLL.
+// What a C library would give a DLL. Linkers differ in the name of the entry point.
 int _fltused;
 int _DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1; }
 int DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1; }

@@ -21,13 +21,14 @@ static void pack_panel(const void *arguments, const Batch *batch, i64 panel, i64
         i64 vector = i / LANES, lane = i % LANES, inputs = matrix->inputs;
         const void *from = matrix->gated && vector ? pack->up : pack->weight;
         i64 output = panel * panel_outputs(matrix) + (matrix->gated ? lane : i);
-        i64 place = place_in_column(matrix->format, vector, lane), real = output < matrix->outputs;
+        i64 place = place_in_column(matrix->format, vector, lane), row = output * inputs;
+        int real = output < matrix->outputs;
         if (matrix->format == FLOAT32)
             for (i64 k = 0; k < inputs; k++)
-                ((uint32_t *)to)[k * PANEL + place] = real ? ((const uint32_t *)from)[output * inputs + k] : 0;
+                ((uint32_t *)to)[k * PANEL + place] = real ? ((const uint32_t *)from)[row + k] : 0;
         else
             for (i64 k = 0; k < inputs; k++)
-                ((uint16_t *)to)[k * PANEL + place] = real ? ((const uint16_t *)from)[output * inputs + k] : 0;
+                ((uint16_t *)to)[k * PANEL + place] = real ? ((const uint16_t *)from)[row + k] : 0;
     }
 }
 

@@ -41,10 +41,10 @@ INLINE void multiply_tile(Format format, int rows, Tile *tile) {
     const i64 bytes = column_bytes(format), together = ceil_div(CACHE_LINE, bytes);
     const i64 inputs = tile->inputs, ahead_step = tile->ahead_step;
     const char *column = tile->panel, *ahead = tile->ahead;
-    const float *in = tile->in, *end = in + inputs;
+    const float *in = tile->in, *end = in + inputs, *whole = end - inputs % together;
     vec sums[TILE_ROWS][2];
     UNROLL for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vec){0};
-    for (const float *whole = end - inputs % together; in < whole; in += together, column += together * bytes) {
+    for (; in < whole; in += together, column += together * bytes) {
         UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++, ahead += ahead_step)
             __builtin_prefetch(ahead);
         UNROLL for (int k = 0; k < together; k++)
@@ -85,15 +85,30 @@ INLINE vec silu(vec x) {
     return choose(x < 0.f, x * small, x) / (1.f + small);
 }
 
-INLINE void write_row(const Product *product, i64 row, i64 output, const vec sums[2]) {
-    i64 outputs = product->matrix.outputs;
-    float *out = product->out + row * outputs;
-    if (product->matrix.gated) return store_some(out + output, silu(sums[0]) * sums[1], outputs - output);
-    for (int vector = 0; vector < 2 && output < outputs; vector++, output += LANES) {
-        vec sum = sums[vector];
-        if (product->bias) sum += load_some(product->bias + output, outputs - output);
-        if (product->accumulate) sum += load_some(out + output, outputs - output);
-        store_some(out + output, sum, outputs - output);
+// Writes the first `lanes` outputs from `output` on, for a tile's rows from `row` on.
+INLINE void write_vector(const Product *product, const Tile *tile, i64 rows, int vector, i64 row, i64 output,
+                         i64 lanes) {
+    const i64 stride = product->matrix.outputs, accumulate = product->accumulate;
+    float *out = product->out + row * stride + output;
+    if (product->matrix.gated) {
+        for (i64 r = 0; r < rows; r++, out += stride)
+            store_some(out, silu(tile->sums[r][0]) * tile->sums[r][1], lanes);
+        return;
+    }
+    vec bias = product->bias ? load_some(product->bias + output, lanes) : (vec){0};
+    for (i64 r = 0; r < rows; r++, out += stride) {
+        vec sum = tile->sums[r][vector] + bias;
+        if (accumulate) sum += load_some(out, lanes);
+        store_some(out, sum, lanes);
+    }
+}
+
+INLINE void write_tile(const Product *product, const Tile *tile, i64 rows, i64 row, i64 panel) {
+    const i64 width = panel_outputs(&product->matrix);
+    const i64 end = min((panel + 1) * width, product->matrix.outputs);
+    for (i64 vector = 0, output = panel * width; output < end; vector++, output += LANES) {
+        if (end - output >= LANES) write_vector(product, tile, rows, vector, row, output, LANES);
+        else write_vector(product, tile, rows, vector, row, output, end - output);
     }
 }
 
@@ -104,8 +119,9 @@ static i64 count_products(const void *arguments, const Batch *batch) {
 static void run_product(const void *arguments, const Batch *batch, i64 item, i64 thread) {
     const Product *product = arguments;
     const Matrix *matrix = &product->matrix;
-    i64 panels = panel_count(matrix), panel = item % panels, block = item / panels, bytes = panel_bytes(matrix);
-    // Rows are dealt evenly to tiles, and tiles to blocks: a tile of one or two rows would idle the processor.
+    i64 panels = panel_count(matrix), panel = item % panels, block = item / panels;
+    i64 bytes = panel_bytes(matrix);
+    // Rows are dealt evenly to tiles, and tiles to blocks: a tile of one or two rows is slow.
     i64 tiles = ceil_div(batch->rows, TILE_ROWS), blocks = ceil_div(batch->rows, BLOCK_ROWS);
     i64 first = block * tiles / blocks, count = (block + 1) * tiles / blocks - first;
 
@@ -118,8 +134,11 @@ static void run_product(const void *arguments, const Batch *batch, i64 item, i64
         tile.in = product->x + row * matrix->inputs;
         // Several tiles each fetch a part of the next panel, so that memory is busy throughout.
         tile.ahead = tile.panel + (count == 1 ? READ_AHEAD : bytes + i * bytes / count);
+        for (i64 r = row; r < row + rows; r++)
+            __builtin_prefetch(product->out + r * matrix->outputs + panel * panel_outputs(matrix), 1);
         multiply(matrix->format, rows, &tile);
-        for (i64 r = 0; r < rows; r++) write_row(product, row++, panel * panel_outputs(matrix), tile.sums[r]);
+        write_tile(product, &tile, rows, row, panel);
+        row += rows;
     }
 }
 

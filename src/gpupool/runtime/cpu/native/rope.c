@@ -64,7 +64,8 @@ static void rope_row(const void *arguments, const Batch *batch, i64 row, i64 thr
         float *key = page_keys(pages, page, h) + slot, *value = page_values(pages, page, h) + slot * size;
         const float *new_value = head + pages->kv_heads * size;
         for (i64 i = 0; i < size; i++) key[i * PAGE_SIZE] = head[i];
-        for (i64 i = 0; i < size; i += LANES) store_some(value + i, load_some(new_value + i, size - i), size - i);
+        for (i64 i = 0; i < size; i += LANES)
+            store_some(value + i, load_some(new_value + i, size - i), size - i);
     }
 }
 

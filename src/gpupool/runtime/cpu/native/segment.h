@@ -39,30 +39,65 @@ typedef struct {
     i64 first, from, to;
 } Patch;
 
+// Few queries take more vectors at a time, so that there are always enough sums under way.
+INLINE int tile_vectors(int count) { return count * 5 < REGISTERS ? 4 : 2; }
+
+INLINE const float *keys_at(const Bundle *bundle, i64 page) {
+    return page_keys(bundle->pages, bundle->page_ids[page], bundle->kv_head);
+}
+
+// sums[q][v] += factors[q * stride] * (the vector at from[v]), with each loaded once and no register spilled.
+INLINE void add_outer(int count, int vectors, const float *factors, i64 stride, const float *from[4],
+                      i64 lanes, vec sums[][4]) {
+    vec few[4];
+    if (count < vectors) {
+        UNROLL for (int q = 0; q < count; q++) few[q] = splat(factors[q * stride]);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vec x = in_register(load_some(from[v], lanes));
+            UNROLL for (int q = 0; q < count; q++) sums[q][v] = mul_add(few[q], x, sums[q][v]);
+        }
+    } else {
+        UNROLL for (int v = 0; v < vectors; v++) few[v] = in_register(load_some(from[v], lanes));
+        UNROLL for (int q = 0; q < count; q++) {
+            vec x = splat(factors[q * stride]);
+            UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = mul_add(x, few[v], sums[q][v]);
+        }
+    }
+}
+
+INLINE void clear(int count, int vectors, vec sums[][4]) {
+    UNROLL for (int q = 0; q < count; q++) {
+        UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = (vec){0};
+    }
+}
+
+// Meanwhile it fetches the values of the same pages.
 INLINE void score_patch(int count, const Patch *patch) {
     const Bundle *bundle = patch->bundle;
+    const int vectors = tile_vectors(count), width = vectors * LANES;
     const i64 size = bundle->pages->head_dim, last_page = (patch->to - 1) / PAGE_SIZE;
+    const i64 to_values = page_values(bundle->pages, 0, 0) - page_keys(bundle->pages, 0, 0);
     const float *queries = bundle->queries + patch->first * size;
-    for (i64 page = patch->from / PAGE_SIZE; page <= last_page; page++) {
-        const float *keys = page_keys(bundle->pages, bundle->page_ids[page], bundle->kv_head);
-        const float *values = page_values(bundle->pages, bundle->page_ids[page], bundle->kv_head);
-        const float *next = page_keys(bundle->pages, bundle->page_ids[min(page + 1, last_page)], bundle->kv_head);
-        vec sums[TILE_QUERIES][PAGE_VECTORS];
-        UNROLL for (int q = 0; q < count; q++) {
-            UNROLL for (int v = 0; v < PAGE_VECTORS; v++) sums[q][v] = (vec){0};
+    for (i64 position = patch->from / width * width; position < patch->to; position += width) {
+        const float *keys[4], *from[4];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            // A page outside the patch may not exist. Another stands in, for scores that nothing reads.
+            uint64_t at = position + v * LANES;
+            if (v % PAGE_VECTORS) keys[v] = keys[v - 1] + LANES;
+            else keys[v] = keys_at(bundle, min(max(at, patch->from) / PAGE_SIZE, last_page)) + at % PAGE_SIZE;
         }
+        vec sums[TILE_QUERIES][4];
+        clear(count, vectors, sums);
         for (i64 i = 0; i < size; i++) {
-            __builtin_prefetch(next + i * PAGE_SIZE);
-            __builtin_prefetch(values + i * PAGE_SIZE);
-            UNROLL for (int q = 0; q < count; q++) {
-                vec x = splat(queries[q * size + i]);
-                UNROLL for (int v = 0; v < PAGE_VECTORS; v++)
-                    sums[q][v] = mul_add(x, load(keys + i * PAGE_SIZE + v * LANES), sums[q][v]);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                from[v] = keys[v] + i * PAGE_SIZE;
+                if (v % PAGE_VECTORS == 0) __builtin_prefetch(from[v] + to_values);
             }
+            add_outer(count, vectors, queries + i, size, from, LANES, sums);
         }
-        float *scores = bundle->scores + patch->first * SEGMENT + page * PAGE_SIZE % SEGMENT;
+        float *scores = bundle->scores + patch->first * SEGMENT + position % SEGMENT;
         UNROLL for (int q = 0; q < count; q++) {
-            UNROLL for (int v = 0; v < PAGE_VECTORS; v++) store(scores + q * SEGMENT + v * LANES, sums[q][v]);
+            UNROLL for (int v = 0; v < vectors; v++) store(scores + q * SEGMENT + v * LANES, sums[q][v]);
         }
     }
 }
@@ -91,26 +126,29 @@ static Weights soften(const Patch *patch, i64 query) {
     return (Weights){peak, sum_lanes(totals)};
 }
 
-// Sums `vectors` vectors of the values, from dimension `offset`. Of the last, only `lanes` lanes exist.
-INLINE void weigh_columns(int count, int vectors, i64 lanes, const Patch *patch, i64 offset, float *partials) {
+// Sums `vectors` vectors of the values, from dimension `offset`, where only `lanes` lanes exist.
+// Meanwhile it fetches a part of the next segment's keys.
+INLINE void weigh_columns(int count, int vectors, i64 lanes, const Patch *patch, i64 offset,
+                          float *partials) {
     const Bundle *bundle = patch->bundle;
-    const i64 size = bundle->pages->head_dim;
+    const i64 size = bundle->pages->head_dim, last_page = (bundle->to[bundle->count - 1] - 1) / PAGE_SIZE;
     const float *weights = bundle->scores + patch->first * SEGMENT + patch->from % SEGMENT;
     vec sums[TILE_QUERIES][4];
-    UNROLL for (int q = 0; q < count; q++) {
-        UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = (vec){0};
-    }
+    clear(count, vectors, sums);
     for (uint64_t position = patch->from; position < (uint64_t)patch->to;) {
-        const float *value = page_values(bundle->pages, bundle->page_ids[position / PAGE_SIZE], bundle->kv_head);
-        value += position % PAGE_SIZE * size + offset;
-        i64 here = min(PAGE_SIZE - position % PAGE_SIZE, patch->to - position);
+        i64 page = position / PAGE_SIZE, slot = position % PAGE_SIZE;
+        const float *value = page_values(bundle->pages, bundle->page_ids[page], bundle->kv_head);
+        const float *ahead = keys_at(bundle, min(page + SEGMENT / PAGE_SIZE, last_page)) + offset * PAGE_SIZE;
+        i64 here = min(PAGE_SIZE - slot, patch->to - position);
+        value += slot * size + offset;
         position += here;
         for (const float *end = weights + here; weights < end; weights++, value += size) {
-            UNROLL for (int q = 0; q < count; q++) {
-                vec weight = splat(weights[q * SEGMENT]);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sums[q][v] = mul_add(weight, load_some(value + v * LANES, lanes), sums[q][v]);
+            const float *from[4];
+            UNROLL for (int v = 0; v < vectors; v++, ahead += LANES) {
+                from[v] = value + v * LANES;
+                if (v % PAGE_VECTORS == 0) __builtin_prefetch(ahead);
             }
+            add_outer(count, vectors, weights, SEGMENT, from, lanes, sums);
         }
     }
     UNROLL for (int q = 0; q < count; q++) {
@@ -121,7 +159,7 @@ INLINE void weigh_columns(int count, int vectors, i64 lanes, const Patch *patch,
 
 INLINE void attend_patch(int count, const Patch *patch, float *partials) {
     const i64 size = patch->bundle->pages->head_dim;
-    const int vectors = count * 4 + 4 <= REGISTERS ? 4 : 2;
+    const int vectors = tile_vectors(count);
     score_patch(count, patch);
     for (i64 query = patch->first; query < patch->first + count; query++)
         *weights_of(partials + query * partial_floats(size), size) = soften(patch, query);

@@ -54,6 +54,14 @@ INLINE void store_some(float *to, vec v, i64 count) {
         for (i64 lane = 0; lane < count; lane++) to[lane] = v[lane];
 }
 
+// Keeps an x86 compiler from loading a vector anew for each use.
+INLINE vec in_register(vec v) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 // a * b + c
 INLINE vec mul_add(vec a, vec b, vec c) {
 #if LANES == 16
