@@ -4,6 +4,7 @@ import socket
 import sys
 
 _UNSENT_BYTES = 128 * 1024
+_UNREAD_MILLISECONDS = 120_000  # after which Linux drops a peer that takes nothing of what it is sent
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -15,7 +16,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         if sys.platform != "win32":  # there it would let two servers share the port
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        limit_unsent(listener)  # accepted sockets inherit it
+        limit_unsent(listener)  # accepted sockets inherit this and the next
+        if sys.platform == "linux":
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
         listener.bind(address)
         listener.listen()
     except OSError:
