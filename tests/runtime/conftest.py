@@ -24,9 +24,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def weights_of():
-    def read(folder):
+    def read(folder, quantization=None):
         checkpoint = Checkpoint(folder)
-        return ModelWeights(AutoConfig.from_pretrained(folder), checkpoint, checkpoint.dtype)
+        return ModelWeights(AutoConfig.from_pretrained(folder), checkpoint, checkpoint.dtype, quantization)
 
     return read
 
@@ -34,4 +34,6 @@ def weights_of():
 @pytest.fixture
 def loader_of(weights_of):
     with ExitStack() as resources:
-        yield lambda folder, tuned=True: ShardedModelLoader(weights_of(folder), 2, resources, tuned)
+        yield lambda folder, tuned=True, quantization=None: ShardedModelLoader(
+            weights_of(folder, quantization), 2, resources, tuned
+        )

@@ -1,9 +1,11 @@
 """Tiny random models of each family, and ways to run them beside transformers."""
 
+import json
 from array import array
 from contextlib import contextmanager
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpupool.runtime.load import load_runner
@@ -144,3 +146,44 @@ def relative_error(got, expected):
     """Infinite where there is a NaN, so that `max` cannot hide one."""
     got, expected = got.float().cpu(), expected.float().cpu()
     return float(((got - expected).norm() / expected.norm()).nan_to_num(torch.inf))
+
+
+def save_packed(folder, source, stated):
+    """An AWQ or GPTQ checkpoint of random codes in `folder`. `source` then holds its weights, plain."""
+    generator, group = torch.Generator().manual_seed(0), stated["group_size"]
+    tensors, packed = {name: t.clone() for name, t in load_file(source / "model.safetensors").items()}, {}
+
+    def words(codes, columns):
+        """Nibble `i` of a word holds column `columns[i]` of each eight."""
+        return (
+            sum(codes[:, column::8] << 4 * nibble for nibble, column in enumerate(columns)).int().contiguous()
+        )
+
+    for name, weight in tensors.items():
+        if not name.endswith("_proj.weight"):
+            packed[name] = weight
+            continue
+        outputs, inputs = weight.shape
+        group_of = torch.arange(inputs) // (group if group > 0 else inputs)
+        if stated.get("desc_act"):
+            group_of = group_of[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
+        codes = torch.randint(16, (inputs, outputs), generator=generator)
+        zeros = torch.randint(6, 11, (int(group_of.max()) + 1, outputs), generator=generator)
+        scales = (torch.rand(zeros.shape, generator=generator) / 64 + 0.01).half()
+        tensors[name] = ((codes - zeros[group_of]) * scales[group_of].float()).T.contiguous()
+        if stated["quant_method"] == "awq":
+            columns = (0, 2, 4, 6, 1, 3, 5, 7)
+            parts = {"qweight": words(codes, columns), "qzeros": words(zeros, columns)}
+        else:
+            stored_zeros = zeros if stated.get("checkpoint_format") == "gptq_v2" else zeros - 1
+            qweight = words(codes.T, range(8)).T.contiguous()
+            parts = {"qweight": qweight, "qzeros": words(stored_zeros, range(8)), "g_idx": group_of.int()}
+        packed |= {
+            name.removesuffix("weight") + part: value for part, value in (parts | {"scales": scales}).items()
+        }
+    folder.mkdir()
+    save_file(packed, folder / "model.safetensors")
+    save_file(tensors, source / "model.safetensors")
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": {"bits": 4} | stated}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from gpupool.config.section import AnyCase, Env, Folder, Section
+from gpupool.modelspec.quantization import Quantization
 
 DEFAULT_ENGINE_CONFIGS: dict[str, dict[str, Any]] = {
     "llm": {"model_id": "Qwen/Qwen2.5-7B-Instruct", "max_new_tokens": 2048, "temperature": 0.7},
@@ -39,6 +40,7 @@ class LLMConfig(Section):
     revision: str | None = None
     backend: Backend = "native"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    quantization: Annotated[Quantization | None, AnyCase] = None  # None: as the checkpoint is
     threads: PositiveInt | None = None
     trust_remote_code: bool = False
     enable_cpu_offload: bool = True

@@ -1,12 +1,18 @@
 """The shape and size of a model of a known family."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gpupool.modelspec.families import FAMILIES, Family
+from gpupool.modelspec.quantization import (
+    GRIDS,
+    OUTPUT_GRID,
+    Quantization,
+    checkpoint_quantization,
+    tensor_bytes,
+)
 
 
 @dataclass(frozen=True)
@@ -18,28 +24,33 @@ class ModelSpec:
     vocabulary: int
     context: int  # tokens
     tied: bool  # the output layer is the embedding
-    layer_parameters: tuple[int, ...]
-    head_parameters: int  # all that is outside the layers
+    layer_bytes: tuple[int, ...]
+    head_bytes: int  # all that is outside the layers
 
-    def parameters(self, layers: range) -> int:
-        """How many a shard holds."""
-        head = self.head_parameters if layers.start == 0 else 0
-        return head + sum(self.layer_parameters[layers.start : layers.stop])
+    def weight_bytes(self, layers: range) -> int:
+        """What a shard holds, once loaded."""
+        head = self.head_bytes if layers.start == 0 else 0
+        return head + sum(self.layer_bytes[layers.start : layers.stop])
 
 
 def why_not_paged(config: Mapping[str, Any]) -> str | None:
     """The reason that a model must run whole through transformers, if there is one."""
     if config.get("model_type") not in FAMILIES:
         return f"the {config.get('model_type')} family has no paged path"
-    if config.get("quantization_config"):
-        return "its weights are quantised"
+    if config.get("quantization_config") and not checkpoint_quantization(config):
+        return "its weights are quantised, and not as 4-bit AWQ or GPTQ"
     if config.get("use_bidirectional_attention") or config.get("add_cross_attention"):
         return "its attention is not causal"
     return None
 
 
-def describe_model(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> ModelSpec:
-    """From a config with its defaults filled in, and the shapes of the checkpoint's tensors."""
+def describe_model(
+    config: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    width: int,
+    quantization: Quantization | None = None,
+) -> ModelSpec:
+    """From a config with its defaults filled in, the tensors' shapes, and the bytes in a weight."""
     family = FAMILIES[config["model_type"]]
     layers = config.get("num_hidden_layers") or config["n_layer"]
     heads = config.get("num_attention_heads") or config["n_head"]
@@ -47,13 +58,17 @@ def describe_model(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ..
     tied = bool(config.get("tie_word_embeddings"))
 
     in_layer = re.compile(rf"(?:{family.base}\.)?{family.layers}\.(\d+)\.")
-    layer_parameters, head_parameters = [0] * layers, 0
+    grid = GRIDS.get(quantization or "")
+    output = f"{family.embedding}.weight" if tied else "lm_head.weight"
+    layer_bytes, head_bytes = [0] * layers, 0
     for name, shape in shapes.items():
         if match := in_layer.match(name):
             if int(match[1]) < layers:
-                layer_parameters[int(match[1])] += math.prod(shape)
+                layer_bytes[int(match[1])] += tensor_bytes(name, shape, width, grid)
         elif not (tied and name == "lm_head.weight"):
-            head_parameters += math.prod(shape)
+            head_bytes += tensor_bytes(
+                name, shape, width, OUTPUT_GRID if grid and name.endswith(output) else None
+            )
 
     return ModelSpec(
         family=family,
@@ -63,8 +78,8 @@ def describe_model(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ..
         vocabulary=config["vocab_size"],
         context=_steady_context(config),
         tied=tied,
-        layer_parameters=tuple(layer_parameters),
-        head_parameters=head_parameters,
+        layer_bytes=tuple(layer_bytes),
+        head_bytes=head_bytes,
     )
 
 

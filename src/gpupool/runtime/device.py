@@ -43,7 +43,7 @@ def return_memory() -> None:
 
 
 def measure_bandwidth(device: torch.device) -> float:
-    """Bytes per second in a copy too large for any cache, read plus written. It bounds the speed of decoding."""
+    """Bytes a second, read plus written, in a copy too large for any cache. It bounds decoding's speed."""
     size = min(free_bytes(device) // 4, 2**27 if device == CPU else 2**30)
     source = torch.ones(size // 4, device=device)
     target = torch.zeros_like(source)

@@ -1,9 +1,13 @@
 """The weights of a Llama-shaped model, as the fused blocks take them."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import torch
+
+M = TypeVar(
+    "M", covariant=True
+)  # the type of a matrix: a tensor, or for a block that takes them, a quantised one too
 
 
 @dataclass(frozen=True)
@@ -20,36 +24,36 @@ class LlamaShape:
 
 
 @dataclass(frozen=True)
-class LlamaLayer:
+class LlamaLayer(Generic[M]):
     """h += out(attention(rope(qkv(norm(h))))); h += down(silu(gate(norm(h))) * up(norm(h))).
 
     Matrices are [outputs, inputs], in the stored dtype. Vectors are float32.
     """
 
     attention_norm: torch.Tensor
-    qkv: torch.Tensor  # query, key and value rows, in that order
+    qkv: M  # query, key and value rows, in that order
     qkv_bias: torch.Tensor | None
     query_norm: torch.Tensor | None  # [head_dim]: an RMS norm over each head, before rope
     key_norm: torch.Tensor | None
     window: int | None  # a token sees this many positions, its own among them
-    out: torch.Tensor
+    out: M
     mlp_norm: torch.Tensor
-    gate: torch.Tensor
-    up: torch.Tensor
-    down: torch.Tensor
+    gate: M
+    up: M
+    down: M
 
 
-class LlamaWeights(Protocol):
+class LlamaWeights(Protocol[M]):
     """Reads tensors into RAM on each call and keeps none, so that a block can hold them in its own form."""
 
     @property
     def shape(self) -> LlamaShape: ...
 
-    def layer(self, index: int) -> LlamaLayer: ...
+    def layer(self, index: int) -> LlamaLayer[M]: ...
 
-    def embedding(self) -> torch.Tensor: ...
+    def embedding(self) -> M: ...
 
     def final_norm(self) -> torch.Tensor: ...
 
-    def output(self) -> torch.Tensor | None:
+    def output(self) -> M | None:
         """None where the output layer is the embedding."""

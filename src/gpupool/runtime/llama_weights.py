@@ -3,6 +3,7 @@
 import torch
 
 from gpupool.runtime.llama import LlamaLayer, LlamaShape
+from gpupool.runtime.quantized import Weight, join
 from gpupool.runtime.weights import ModelWeights
 
 
@@ -34,35 +35,37 @@ class LlamaReader:
         shared = config.sliding_window if config.model_type == "mistral" else None
         self._windows = [getattr(layer.self_attn, "sliding_window", shared) for layer in model.layers]
 
-    def layer(self, index: int) -> LlamaLayer:
+    def layer(self, index: int) -> LlamaLayer[Weight]:
         prefix = f"model.layers.{index}."
 
-        def read(*names: str) -> torch.Tensor:
-            parts = [self._weights.read(prefix + name) for name in names]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+        def matrix(*names: str) -> Weight:
+            return join([self._weights.matrix(f"{prefix}{name}.weight") for name in names])
+
+        def vector(*names: str) -> torch.Tensor:
+            return torch.cat([self._weights.read(prefix + name) for name in names]).float()
 
         def optional(*names: str) -> torch.Tensor | None:
-            return read(*names).float() if prefix + names[0] in self._weights else None
+            return vector(*names) if prefix + names[0] in self._weights else None
 
         return LlamaLayer(
-            attention_norm=read("input_layernorm.weight").float(),
-            qkv=read(*(f"self_attn.{part}_proj.weight" for part in "qkv")),
+            attention_norm=vector("input_layernorm.weight"),
+            qkv=matrix(*(f"self_attn.{part}_proj" for part in "qkv")),
             qkv_bias=optional(*(f"self_attn.{part}_proj.bias" for part in "qkv")),
             query_norm=optional("self_attn.q_norm.weight"),
             key_norm=optional("self_attn.k_norm.weight"),
             window=self._windows[index],
-            out=read("self_attn.o_proj.weight"),
-            mlp_norm=read("post_attention_layernorm.weight").float(),
-            gate=read("mlp.gate_proj.weight"),
-            up=read("mlp.up_proj.weight"),
-            down=read("mlp.down_proj.weight"),
+            out=matrix("self_attn.o_proj"),
+            mlp_norm=vector("post_attention_layernorm.weight"),
+            gate=matrix("mlp.gate_proj"),
+            up=matrix("mlp.up_proj"),
+            down=matrix("mlp.down_proj"),
         )
 
-    def embedding(self) -> torch.Tensor:
-        return self._weights.read("model.embed_tokens.weight")
+    def embedding(self) -> Weight:
+        return self._weights.embedding()
 
     def final_norm(self) -> torch.Tensor:
         return self._weights.read("model.norm.weight").float()
 
-    def output(self) -> torch.Tensor | None:
-        return None if self._weights.spec.tied else self._weights.read("lm_head.weight")
+    def output(self) -> Weight | None:
+        return self._weights.output()

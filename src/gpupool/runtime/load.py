@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from gpupool.errors import ModelError
+from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.device import CPU, compute_dtype, free_bytes, pick_device, return_memory
@@ -38,11 +39,16 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
     checkpoint = Checkpoint(folder)
     dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     reason = "it brings its own code" if _has_own_code(config) else why_not_paged(config.to_dict())
+    if reason and options.quantization:
+        raise ModelError(
+            f"This model cannot run as {options.quantization}: {reason}. Leave quantization unset."
+        )
     with ExitStack() as resources:
         resources.callback(return_memory)
         try:
             if reason is None:
-                return _load_paged(ModelWeights(config, checkpoint, dtype), device, options, resources)
+                weights = ModelWeights(config, checkpoint, dtype, options.quantization, device)
+                return _load_paged(weights, device, options, resources)
             log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
             return _load_whole(config, checkpoint, dtype, device, options, resources)
         except torch.OutOfMemoryError as error:
@@ -50,10 +56,12 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
 
 
 def weight_budget(options: LoadOptions) -> int:
-    """A checkpoint larger than this cannot be loaded here, so it need not be downloaded."""
+    """A checkpoint larger than this cannot be loaded here, even from float32: it need not be downloaded."""
     room = _room(pick_device(options), options)
     total = room.ram if room.card is None else room.card + (room.ram if options.cpu_offload else 0)
-    return total * 2 if options.dtype in ("bfloat16", "float16") else total  # float32 weights would shrink
+    if grid := GRIDS.get(options.quantization or ""):
+        return total * 32 // grid.bits
+    return total * 2 if options.dtype in ("bfloat16", "float16") else total
 
 
 def _room(device: torch.device, options: LoadOptions) -> Room:
@@ -73,7 +81,7 @@ def _load_paged(
     spec, width, threads = weights.spec, weights.dtype.itemsize, options.threads or CORES
     plan = plan_memory(spec, width, _room(device, options), options)
     on_card, in_ram = range(plan.card_layers), range(plan.card_layers, spec.layers)
-    spilled = spec.parameters(in_ram) * width if in_ram and device != CPU else 0
+    spilled = spec.weight_bytes(in_ram) if in_ram and device != CPU else 0
     if spilled:
         log.warning(
             "%d of %d layers do not fit the card, and run on the slower CPU.", len(in_ram), spec.layers
@@ -94,6 +102,7 @@ def _load_paged(
         max_batch=options.max_batch,
         paged=True,
         spilled_bytes=spilled,
+        quantization=weights.quantization,
     )
     executor = LocalExecutor(shards)
     cache = PagedKVCache(plan.pages, options.prefix_cache)

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from functools import cached_property, partial
+from typing import cast
 
 import torch
 
@@ -12,6 +13,7 @@ from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.device import CPU, compute_dtype, return_memory
 from gpupool.runtime.kv_pool import KVCachePool
+from gpupool.runtime.llama import LlamaWeights
 from gpupool.runtime.llama_weights import LlamaReader, is_llama_shaped
 from gpupool.runtime.self_check import PAGES, check_shard
 from gpupool.runtime.shard import ModelShard
@@ -37,7 +39,7 @@ class ShardedModelLoader:
         shard: ModelShard
         if self._tuned and device == CPU and (kernels := self._cpu_kernels):
             if is_llama_shaped(weights):
-                shard = CpuLlama(kernels, LlamaReader(weights), layers)
+                shard = CpuLlama(kernels, cast("LlamaWeights[torch.Tensor]", LlamaReader(weights)), layers)
             else:
                 shard = StockShard(weights, layers, device, matrix=partial(PackedLinear, kernels))
         elif self._tuned and device.type == "cuda" and self._card_kernels_work(layers[-1:], device):
@@ -54,11 +56,13 @@ class ShardedModelLoader:
     def _on_card_kernels(self, layers: range, device: torch.device) -> ModelShard:
         # Triton comes only with torch's Linux builds for cards.
         from gpupool.runtime.cuda.attention import TritonAttention
+        from gpupool.runtime.cuda.linear import TritonMatrix
         from gpupool.runtime.cuda.llama import CudaLlama
 
         if is_llama_shaped(self._weights):
             return CudaLlama(LlamaReader(self._weights), layers, device, self._weights.spec.context)
-        return StockShard(self._weights, layers, device, attention=TritonAttention)
+        matrix = partial(TritonMatrix, device=device, dtype=self._weights.dtype)
+        return StockShard(self._weights, layers, device, matrix, TritonAttention)
 
     def _card_kernels_work(self, layers: range, device: torch.device) -> bool:
         """Tries them on these layers' real weights, which also compiles them before the first request."""
@@ -80,6 +84,9 @@ class ShardedModelLoader:
 
     @cached_property
     def _cpu_kernels(self) -> CpuKernels | None:
+        if self._weights.quantization:
+            log.warning("%s The CPU kernels do not take quantised weights.", SLOWER)
+            return None
         try:
             kernels = load_kernels(self._threads)
         except KernelsUnavailable as error:

@@ -30,7 +30,7 @@ class MemoryPlan:
 
 
 def plan_memory(spec: ModelSpec, width: int, room: Room, options: LoadOptions) -> MemoryPlan:
-    """`width` is the bytes in a stored weight. Pages have that width on a card, and four bytes in RAM."""
+    """`width` is the bytes in an unquantised weight. Pages have that width on a card, and 4 in RAM."""
     context = min(options.context, spec.context)
     page_values = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim  # in one layer
 
@@ -40,9 +40,9 @@ def plan_memory(spec: ModelSpec, width: int, room: Room, options: LoadOptions) -
         if options.kv_cache_bytes is not None:
             limits.append(options.kv_cache_bytes // (card_page + ram_page))
         if card_page:
-            limits.append(((room.card or 0) - spec.parameters(range(card_layers)) * width) // card_page)
+            limits.append(((room.card or 0) - spec.weight_bytes(range(card_layers))) // card_page)
         if ram_page:
-            spare = (room.ram - spec.parameters(range(card_layers, spec.layers)) * width) // ram_page
+            spare = (room.ram - spec.weight_bytes(range(card_layers, spec.layers))) // ram_page
             capped = options.kv_cache_bytes or (options.max_memory_bytes and room.card is None)
             limits.append(spare if capped else min(spare, max(spare // RAM_SHARE, pages_for(context))))
         return min(limits)
@@ -61,7 +61,7 @@ def plan_memory(spec: ModelSpec, width: int, room: Room, options: LoadOptions) -
             if pages >= min(pages_for(min(context, wanted)), asked):
                 return MemoryPlan(card_layers, pages, min(context, pages * PAGE_SIZE))
     least_pages = pages_for(min(context, LEAST_CONTEXT)) * spec.layers * page_values
-    needed = spec.parameters(range(spec.layers)) * width + least_pages * (4 if room.card is None else width)
+    needed = spec.weight_bytes(range(spec.layers)) + least_pages * (4 if room.card is None else width)
     raise too_large(needed, room, options)
 
 

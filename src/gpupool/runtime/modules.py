@@ -1,12 +1,17 @@
 """Stand-ins for the modules that hold large weights, which are stored in one dtype and used in another."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-SLICE = 2**18  # weights widened at a time: a megabyte, which stays in the cache for its product
+from gpupool.runtime.device import CPU
+from gpupool.runtime.quantized import Weight
+
+# Weights widened at a time. A CPU's stay in its cache for their product; a card's make each launch count.
+CPU_SLICE = 2**18
+CARD_SLICE = 2**24
 
 
 class Matrix(Protocol):
@@ -17,29 +22,36 @@ class Matrix(Protocol):
     def rows(self, ids: torch.Tensor) -> torch.Tensor: ...
 
 
-MatrixFactory = Callable[[torch.Tensor, torch.Tensor | None], Matrix]  # from a weight and a bias
+MatrixFactory = Callable[
+    [Any, torch.Tensor | None], Matrix
+]  # from a weight, of a kind that it takes, and a bias
 
 
 class TorchMatrix(nn.Module):
-    """Computes in `dtype`, whatever the weight is stored in."""
+    """Computes in `dtype`, however the weight is stored."""
 
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, device: torch.device, dtype: torch.dtype
-    ):
+        self, weight: Weight, bias: torch.Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self._weight = weight.contiguous().to(device)
+        self._weight = weight.to(device)
         self._bias = None if bias is None else bias.to(device, dtype)
         self._dtype = dtype
+        self._slice = max((CPU_SLICE if device == CPU else CARD_SLICE) // weight.shape[1], 64)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self._weight.dtype == self._dtype:
+        if isinstance(self._weight, torch.Tensor) and self._weight.dtype == self._dtype:
             return nn.functional.linear(inputs, self._weight, self._bias)
-        slices = self._weight.split(max(SLICE // self._weight.shape[1], 64))
-        outputs = torch.cat([nn.functional.linear(inputs, part.to(self._dtype)) for part in slices], dim=-1)
+        outputs = self._product(inputs)
         return outputs if self._bias is None else outputs.add_(self._bias)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         return self._weight[ids].to(self._dtype)
+
+    def _product(self, inputs: torch.Tensor) -> torch.Tensor:
+        starts = range(0, self._weight.shape[0], self._slice)
+        slices = (self._weight[start : start + self._slice].to(self._dtype) for start in starts)
+        return torch.cat([nn.functional.linear(inputs, part) for part in slices], dim=-1)
 
 
 class Lookup(nn.Module):
@@ -58,9 +70,9 @@ class Lookup(nn.Module):
 class Experts:
     """A stack of experts' matrices. Only those that a step picks are widened."""
 
-    def __init__(self, stack: torch.Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, stack: list[Weight], dtype: torch.dtype) -> None:
         self._stack = stack
         self._dtype = dtype
 
     def __getitem__(self, expert: torch.Tensor) -> torch.Tensor:
-        return self._stack[expert].to(self._dtype)
+        return self._stack[int(expert)][:].to(self._dtype)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpupool.modelspec.quantization import Quantization
+
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -11,6 +13,7 @@ class LoadOptions:
     device: str | None = None  # a torch device. None: card `device_id`, else Apple MPS, else the CPU
     device_id: int = 0
     dtype: DTypeName = "auto"  # of the stored weights. auto: the checkpoint's
+    quantization: Quantization | None = None  # None: as the checkpoint is
     context: int = 32768  # tokens, clamped to the model's own and to the KV pool
     max_memory_bytes: int | None = None  # cap on weights plus KV cache, on the device
     kv_cache_bytes: int | None = None

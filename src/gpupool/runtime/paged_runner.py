@@ -102,7 +102,7 @@ class PagedRunner:
         return progress
 
     def _fail(self, plan: Plan) -> None:
-        """End the requests of a step that did not finish, and of later ones, which may have read its pages."""
+        """End the requests of a step that did not finish, and of those in flight, which share its pages."""
         for failed in (plan, *self._in_flight):
             for sequence in filter(self._is_live, failed.sequences):
                 self.cancel(sequence.request.id)

@@ -12,7 +12,7 @@ def pages_for(tokens: int) -> int:
 
 
 class PageTable:
-    """One sequence's pages. The first `sealed` are full and may be shared, so nothing writes to them again."""
+    """One sequence's pages. The first `sealed` are full and may be shared, so nothing writes to them."""
 
     def __init__(self, tokens: "array[int]", salt: str) -> None:
         self.tokens = tokens

@@ -18,6 +18,7 @@ class RunnerInfo:
     max_batch: int
     paged: bool  # False on the whole-model fall-back, which has no batching and no prefix cache
     spilled_bytes: int = 0
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)

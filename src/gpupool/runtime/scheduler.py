@@ -1,4 +1,4 @@
-"""Decides which sequences step next: continuous batching, chunked prefill and preemption. It holds no tensor."""
+"""Decides which sequences step next: continuous batching, chunked prefill and preemption. No tensors."""
 
 from collections import deque
 from dataclasses import dataclass

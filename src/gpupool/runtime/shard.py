@@ -10,7 +10,7 @@ from gpupool.runtime.step import Step
 
 
 class ModelShard(ABC):
-    """A shard whose range starts at 0 is the head: it also holds the embedding, final norm and output layer."""
+    """One whose range starts at 0 is the head: it also holds the embedding, final norm and output layer."""
 
     layers: range
     device: torch.device

@@ -84,11 +84,9 @@ class StockShard(ModelShard):
         delattr(base, family.embedding)
         self._fill(base, family.base, weights)
         if layers.start == 0:
-            table = self._matrix(weights.read(f"{family.base}.{family.embedding}.weight"), None)
+            table, output = self._matrix(weights.embedding(), None), weights.output()
             setattr(base, family.embedding, Lookup(table, getattr(embedding, "embed_scale", None)))
-            self._output: Matrix = (
-                table if weights.spec.tied else self._matrix(weights.read("lm_head.weight"), None)
-            )
+            self._output: Matrix = table if output is None else self._matrix(output, None)
             self._final_norm = self._fill(final_norm, f"{family.base}.{family.final_norm}", weights)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
@@ -117,15 +115,15 @@ class StockShard(ModelShard):
     def _fill(self, module: nn.Module, path: str, weights: ModelWeights) -> Any:
         """The module with its weights loaded, or its stand-in."""
         if isinstance(module, nn.Linear | Conv1D):
-            weight = weights.read(f"{path}.weight")
             bias = None if module.bias is None else weights.read(f"{path}.bias").float()
-            return self._matrix(weight.T.contiguous() if isinstance(module, Conv1D) else weight, bias)
-        for name, _ in list(module.named_parameters(recurse=False)):
-            tensor = weights.read(f"{path}.{name}").to(self.device)
+            return self._matrix(weights.matrix(f"{path}.weight", transposed=isinstance(module, Conv1D)), bias)
+        for name, parameter in list(module.named_parameters(recurse=False)):
             delattr(module, name)
-            setattr(
-                module, name, Experts(tensor, self._dtype) if tensor.dim() == 3 else tensor.to(self._dtype)
-            )
+            if parameter.dim() == 3:
+                stack = [matrix.to(self.device) for matrix in weights.experts(f"{path}.{name}")]
+                setattr(module, name, Experts(stack, self._dtype))
+            else:
+                setattr(module, name, weights.read(f"{path}.{name}").to(self.device, self._dtype))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(self.device))
         for name, child in list(module.named_children()):

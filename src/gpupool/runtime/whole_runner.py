@@ -19,7 +19,7 @@ from gpupool.runtime.sequence import Sequence
 
 
 class _Answer:
-    """One call of `generate`. It runs on a thread of its own, since `generate` cannot pause between tokens."""
+    """One call of `generate`. It has a thread of its own, since it cannot pause between tokens."""
 
     def __init__(self, request: Request, model: Any, thread: ThreadPoolExecutor) -> None:
         self.sequence = Sequence(request)

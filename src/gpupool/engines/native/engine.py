@@ -117,6 +117,7 @@ class LLMEngine(LLMBaseEngine):
         return LoadOptions(
             device_id=keys.device_id,
             dtype=keys.dtype,
+            quantization=keys.quantization,
             context=keys.context,
             max_memory_bytes=gigabytes(keys.max_memory_gb),
             kv_cache_bytes=gigabytes(keys.kv_cache_gb),
@@ -132,7 +133,15 @@ class LLMEngine(LLMBaseEngine):
         weights = weights_id(folder)
         runner = load_runner(folder, options)  # last: it is the slowest, and nothing after it can fail
         info = runner.info
-        identity = (weights, tokenizer.digest, sorted(stops), "native", info.dtype, SAMPLER_VERSION)
+        identity = (
+            weights,
+            tokenizer.digest,
+            sorted(stops),
+            "native",
+            info.dtype,
+            info.quantization,
+            SAMPLER_VERSION,
+        )
         model = TextModel(
             name=keys.alias or self.config["model_id"],
             tokenizer=tokenizer,

@@ -73,7 +73,7 @@ def attend(
         keys = cache + (((page * 2 * KV_HEADS + kv_head) * PAGE + position % PAGE) * HEAD_DIM)[:, None] + dim
         written = (position < high)[:, None] & (dim < HEAD_DIM)
         scores = tl.dot(q, tl.trans(tl.load(keys, written, 0.0)), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
         distance = (start + token)[:, None] - position[None, :]
         visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0

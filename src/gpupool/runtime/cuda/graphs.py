@@ -1,4 +1,4 @@
-"""Replays decoding steps as CUDA graphs, since launching their kernels one by one takes longer than they run."""
+"""Replays decoding steps as CUDA graphs, since their kernels take longer to launch than to run."""
 
 from bisect import bisect_left
 from collections.abc import Callable

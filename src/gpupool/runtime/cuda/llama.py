@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import embedding, linear
 
 from gpupool.runtime.attention import AttentionRule
 from gpupool.runtime.cuda.attention import attend
 from gpupool.runtime.cuda.graphs import DecodeGraphs, StepInputs
+from gpupool.runtime.cuda.linear import linear
 from gpupool.runtime.cuda.pointwise import QkvExtras, add_norm, rope_store, silu_gate
 from gpupool.runtime.device import upload
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaWeights
+from gpupool.runtime.quantized import Weight, join
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import Step
 
@@ -19,17 +20,19 @@ from gpupool.runtime.step import Step
 @dataclass(frozen=True)
 class _Layer:
     attention_norm: torch.Tensor
-    qkv: torch.Tensor
+    qkv: Weight
     extras: QkvExtras
     rule: AttentionRule
-    out: torch.Tensor
+    out: Weight
     mlp_norm: torch.Tensor
-    gate_up: torch.Tensor
-    down: torch.Tensor
+    gate_up: Weight
+    down: Weight
 
 
 class CudaLlama(ModelShard):
-    def __init__(self, weights: LlamaWeights, layers: range, device: torch.device, context: int) -> None:
+    def __init__(
+        self, weights: LlamaWeights[Weight], layers: range, device: torch.device, context: int
+    ) -> None:
         self.layers, self.device, self.kernels = layers, device, "tuned"
         self._shape = weights.shape
         self._context = context
@@ -52,7 +55,7 @@ class CudaLlama(ModelShard):
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
         with torch.cuda.device_of(self._frequencies):
             if hidden is None:
-                hidden = embedding(upload(step.tokens, torch.int32, self.device), self._embedding)
+                hidden = self._embedding[upload(step.tokens, torch.int64, self.device)]
             if self._graphs and self._graphs.covers(step):
                 return self._graphs.replay(step, hidden)
             hidden = hidden.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -78,7 +81,7 @@ class CudaLlama(ModelShard):
         if update is not None:
             hidden += update
 
-    def _upload(self, layer: LlamaLayer) -> _Layer:
+    def _upload(self, layer: LlamaLayer[Weight]) -> _Layer:
         device = self.device
         extras = (layer.qkv_bias, layer.query_norm, layer.key_norm)
         return _Layer(
@@ -88,6 +91,6 @@ class CudaLlama(ModelShard):
             rule=AttentionRule(self._shape.head_dim**-0.5, layer.window),
             out=layer.out.to(device),
             mlp_norm=layer.mlp_norm.to(device),
-            gate_up=torch.cat((layer.gate, layer.up)).to(device),
+            gate_up=join([layer.gate.to(device), layer.up.to(device)]),
             down=layer.down.to(device),
         )

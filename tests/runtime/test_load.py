@@ -1,0 +1,184 @@
+"""Loading: the choice of path, checkpoints as they come, and one line for whatever is wrong."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from gpupool.errors import ModelError
+from gpupool.runtime import loader
+from gpupool.runtime.cpu.library import KernelsUnavailable
+from gpupool.runtime.executor import LocalExecutor
+from gpupool.runtime.request import Request, SamplingParams
+from tests.runtime.tiny import VARIANTS, answers, finish, greedy, random_ids, reference, running, save_tiny
+
+PROMPT = random_ids(30, seed=3)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("qwen3"), tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return greedy(reference(tiny("qwen3")), PROMPT, 8)
+
+
+def answer(folder, **options):
+    with running(folder, **options) as runner:
+        return answers(runner, [Request(0, PROMPT, 8)])[0]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+
+
+def test_a_checkpoint_in_many_files(tmp_path, expected):
+    save_tiny(tmp_path, *VARIANTS["qwen3"], max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    assert answer(tmp_path) == expected
+
+
+def test_older_bin_weights(folder, expected):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert answer(folder) == expected
+
+
+def test_names_without_the_base_models_prefix(folder, expected):
+    edit_weights(
+        folder, lambda tensors: {name.removeprefix("model."): value for name, value in tensors.items()}
+    )
+    assert answer(folder) == expected
+
+
+def test_auto_takes_the_weights_dtype_and_not_the_configs(folder):
+    edit_config(folder, dtype="bfloat16")
+    for dtype, stored in (("auto", "float32"), ("float16", "float16")):
+        with running(folder, dtype=dtype) as runner:
+            assert runner.info.dtype == stored
+
+
+def test_without_a_compiler_it_runs_on_torch_and_says_the_cost(folder, expected, monkeypatch, caplog):
+    def fail(threads):
+        raise KernelsUnavailable("No C compiler was found.")
+
+    monkeypatch.setattr(loader, "load_kernels", fail)
+    assert answer(folder) == expected
+    assert "times slower. No C compiler was found." in caplog.text
+
+
+def test_longrope_is_paged_only_below_its_original_length(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [9.0] * 8}
+    save_tiny(tmp_path, "phi3", {"rope_parameters": rope, "original_max_position_embeddings": 40})
+    with running(tmp_path) as runner:
+        assert runner.info.context == 40
+        assert answers(runner, [Request(0, PROMPT, 10)]) == [greedy(reference(tmp_path), PROMPT, 10)]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (
+            lambda folder: (path := folder / "model.safetensors").write_bytes(path.read_bytes()[:-9]),
+            "it ends before",
+        ),
+        (
+            lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
+            "no safetensors header",
+        ),
+        (lambda folder: (folder / "config.json").write_text("{"), "config"),
+        (lambda folder: edit_config(folder, model_type="unheard_of"), "unheard_of"),
+        (lambda folder: edit_config(folder, intermediate_size=32), "config.json needs"),
+        (
+            lambda folder: edit_weights(
+                folder, lambda all: {k: v for k, v in all.items() if "lm_head" not in k}
+            ),
+            "lack lm_head",
+        ),
+    ],
+)
+def test_a_damaged_model_gives_one_line(folder, damage, message):
+    damage(folder)
+    with pytest.raises(ModelError, match=message) as caught:
+        answer(folder)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_model_past_the_cap_names_the_setting(folder):
+    with pytest.raises(ModelError, match=r"too large.*raise gpu\.max_memory_gb"):
+        answer(folder, max_memory_bytes=100_000)
+
+
+def test_a_folders_own_code_is_not_run(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+    edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
+    with pytest.raises(ModelError, match="set trust_remote_code"):
+        answer(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_running_out_of_memory_fails_that_step_alone(folder, expected, monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    with running(folder, max_batch=1) as runner:
+        runner.add(Request(0, PROMPT, 8))
+        runner.add(Request(1, PROMPT, 8))
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalExecutor, "_run", exhausted)
+            runner.launch()
+            [failure] = runner.collect()
+        assert (failure.id, "out of memory" in failure.error) == (0, True)
+        got = []
+        while runner.busy:
+            runner.launch()
+            got += runner.collect()
+    assert [item.tokens[0] for item in got] == expected
+    assert got[0].cached == 0  # the failed step's pages were never written
+
+
+class TestWholeModelFallBack:
+    @pytest.fixture(
+        params=[("lfm2", {"layer_types": ["conv", "full_attention"] * 2}), ("gpt_neox", {})],
+        ids=["lfm2", "gpt_neox"],
+    )
+    def other(self, request, tmp_path):
+        return save_tiny(tmp_path, *request.param)
+
+    def test_it_equals_generate_and_says_so(self, other, caplog):
+        expected = greedy(reference(other), PROMPT, 8)
+        generation = {"repetition_penalty": 9.0, "eos_token_id": expected[1]}
+        (other / "generation_config.json").write_text(json.dumps(generation))
+        with running(other) as runner:
+            assert not runner.info.paged
+            stopping = Request(1, PROMPT, 8, stop_tokens=frozenset(expected[:1]))
+            assert answers(runner, [Request(0, PROMPT, 8), stopping]) == [expected, expected[:1]]
+        assert "runs whole" in caplog.text
+
+    def test_it_resumes_a_seeded_answer_after_a_cancel(self, other):
+        sampling = SamplingParams(1.0, 5, frequency_penalty=0.5)
+        with running(other) as runner:
+            [whole] = answers(runner, [Request(0, PROMPT, 12, sampling)])
+            runner.add(Request(1, PROMPT, 200, sampling))
+            runner.launch()
+            begun = [runner.collect()[0].tokens[0] for _ in range(4)]
+            runner.cancel(1)
+            assert begun + answers(runner, [Request(2, PROMPT, 12, sampling, generated=begun)])[0] == whole
+
+    def test_it_scores_a_prompt(self, other):
+        logprobs = reference(other)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+        with running(other) as runner:
+            [progress] = finish(runner, [Request(0, PROMPT, 0, logprobs=0, score_prompt=True)])[0]
+        expected = logprobs[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
+        assert [score.logprob for score in progress.prompt_scores] == pytest.approx(expected, abs=1e-4)

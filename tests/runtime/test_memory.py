@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpupool.errors import ModelError
+from gpupool.modelspec.families import FAMILIES
+from gpupool.modelspec.spec import ModelSpec
+from gpupool.runtime.memory import GIB, Room, plan_memory
+from gpupool.runtime.options import LoadOptions
+
+SEVEN_B = ModelSpec(FAMILIES["qwen2"], 28, 4, 128, 152064, 32768, False, (466_000_000,) * 28, 2_180_000_000)
+WEIGHTS = SEVEN_B.weight_bytes(range(28))
+LAYER_PAGE = 2 * 4 * 16 * 128  # values
+
+
+def plan(card, ram=64 * GIB, **options):
+    return plan_memory(SEVEN_B, 2, Room(card, ram), LoadOptions(**options))
+
+
+@given(st.none() | st.integers(0, 30 * GIB), st.integers(0, 30 * GIB), st.booleans(), st.integers(1, 50000))
+def test_a_plan_stays_within_its_room_and_holds_its_context(card, ram, offload, context):
+    try:
+        result = plan(card, ram, cpu_offload=offload, context=context)
+    except ModelError:
+        assert (ram if card is None else card) < WEIGHTS + 16 * 28 * LAYER_PAGE * 4
+        return
+    on_card, in_ram = range(result.card_layers), range(result.card_layers, 28)
+    for layers, room, width in ((on_card, card, 2), (in_ram, ram, 4)):
+        assert (
+            not layers
+            or SEVEN_B.weight_bytes(layers) + result.pages * len(layers) * LAYER_PAGE * width <= room
+        )
+    assert offload or card is None or not in_ram
+    assert 0 < result.context <= min(context, 32768, result.pages * 16)
+
+
+def test_pages_take_all_that_the_cap_leaves():
+    room = WEIGHTS + 5000 * 28 * LAYER_PAGE * 4
+    assert plan(None, room, max_memory_bytes=room).pages == 5000
+    assert plan(room).pages == 10000
+
+
+def test_with_no_cap_a_cpu_leaves_most_of_the_spare_ram():
+    assert plan(None, WEIGHTS + 20000 * 28 * LAYER_PAGE * 4).pages == 5000
+
+
+def test_the_context_shrinks_before_layers_spill():
+    assert (plan(WEIGHTS + GIB // 2).card_layers, plan(WEIGHTS + GIB // 2).context) == (28, 9360)
+    assert plan(WEIGHTS + GIB // 8).card_layers == 27
+
+
+def test_a_card_too_small_for_the_head_leaves_everything_to_the_cpu():
+    assert plan(GIB).card_layers == 0
+
+
+def test_without_offload_the_error_names_it():
+    with pytest.raises(
+        ModelError, match=r"needs 14\.2\d GiB, and may use 8\.00 GiB of the card.*enable_cpu_offload"
+    ):
+        plan(8 * GIB, cpu_offload=False)
