@@ -20,6 +20,15 @@ _STATUS: dict[ErrorCode, int] = {
     "overloaded": 503,
     "unavailable": 503,
     "timeout": 504,
+    "forbidden": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "rate_limited": 429,
+    "budget_exceeded": 429,
+    "storage_full": 507,
+    "declined": 503,
+    "interrupted": 503,
+    "engine_crashed": 500,
 }
 _HEADERS: dict[ErrorCode, dict[str, str]] = {
     "overloaded": {"Retry-After": "1"},

@@ -14,6 +14,11 @@ class Caller:
     """Whoever presented a valid credential."""
 
     key_id: str  # never the secret. It salts the prefix cache
+    admin: bool = False
+    allow_guests: bool = False
+    models: frozenset[str] | None = None  # the names that it may use, casefolded. None: all
+    user: str | None = None  # of this request: divides turns and usage within the key
+    region: str | None = None  # that this request prefers
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,16 @@ ErrorCode = Literal[
     "unavailable",  # no worker serves the model now, or the one that did was lost
     "timeout",
     "engine_error",
+    "forbidden",  # the key may not do this
+    "rate_limited",  # the key is past its rate, its concurrency or its share of the queue
+    "budget_exceeded",
+    "not_found",
+    "conflict",
+    "storage_full",
+    # From a worker, for dispatch to act on. Each says that another attempt may succeed.
+    "declined",  # the owner's rules refuse it now
+    "interrupted",  # lending ended, or its model had to make way, while it ran
+    "engine_crashed",  # its engine died or hung, perhaps because of it
 ]
 
 
@@ -53,6 +63,7 @@ class Failed(Struct, frozen=True, tag="failed"):
     code: ErrorCode
     message: str
     param: str | None = None  # the request's field at fault
+    retry_after: float | None = None  # seconds, where the wait is known
 
 
 class Event(Struct, frozen=True, array_like=True):
@@ -69,6 +80,8 @@ class Event(Struct, frozen=True, array_like=True):
 class TaskError(GpupoolError):
     """A `Failed` event as an exception."""
 
-    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, code: ErrorCode, message: str, param: str | None = None, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
-        self.failure = Failed(code, message, param)
+        self.failure = Failed(code, message, param, retry_after)

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from gpupool.protocol.events import Event
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.tasks import Lane, Task
 
 PROTOCOL_VERSION = 1
 LINK_PATH = "/api/v1/link"
@@ -68,7 +68,7 @@ class Events(Struct, frozen=True, tag="events"):
 class ModelStatus(Struct, frozen=True):
     model: str
     alias: str | None
-    state: Literal["loading", "ready", "failed"]
+    state: Literal["idle", "loading", "ready", "failed"]  # idle: not loaded, and a `Load` would load it
     info: EngineInfo | None = None  # from the latest load that worked
     problem: str | None = None  # why it failed
 
@@ -78,12 +78,47 @@ class ModelStatus(Struct, frozen=True):
         return (self.alias, self.model) if self.alias else (self.model,)
 
 
+class Load(Struct, frozen=True, tag="load"):
+    """Ask for an idle model. Only a live request may put out a model that is in live use."""
+
+    model: str
+    lane: Lane
+
+
+class Hardware(Struct, frozen=True):
+    system: str
+    processor: str
+    cores: int
+    ram_bytes: int
+    cards: tuple[tuple[str, int], ...] = ()  # each one's name, and its memory in bytes
+
+
+class Lending(Struct, frozen=True):
+    """Whether the owner lends the machine now. Only the worker decides; this lets dispatch plan."""
+
+    state: Literal["online", "paused", "draining"] = "online"
+    reason: str | None = None  # why not, in words
+    ends_in: float | None = None  # seconds from this report to the end of the owner's hours
+    seats: int | None = None  # tasks at once, if the owner set a limit
+
+
+class Direct(Struct, frozen=True):
+    url: str
+    secret: bytes  # signs the tickets that this worker honours
+
+
 class Status(Struct, frozen=True, tag="status"):
     """All that a worker says of itself. It is sent on connecting, and at each change."""
 
     name: str
     region: str
     models: tuple[ModelStatus, ...]
+    lending: Lending = Lending()
+    boot: str = ""  # new each time the worker starts, which tells a lost link from a lost worker
+    hardware: Hardware | None = None
+    country: str | None = None
+    city: str | None = None
+    direct: Direct | None = None
 
 
 ToWorker = Submit | Credit | Release

@@ -32,6 +32,7 @@ class TokenPrompt(Struct, frozen=True, tag="tokens"):
 
 
 Prompt = ChatPrompt | TextPrompt | TokenPrompt
+Lane = Literal["live", "job", "batch"]  # in order of urgency. An engine sets batch lines aside for the others
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -62,7 +63,9 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     logprobs: int | None = None  # how many alternatives to list beside each token. None: no scores
     echo: bool = False  # each choice opens with its prompt, scored if `logprobs` is set
     cache_salt: str = ""  # tasks share cached prefixes only under the same salt
+    lane: Lane = "live"
     attempt: int = 0
+    alone: bool = False  # it was running when an engine crashed, so it must now be its engine's only task
     generated: dict[int, tuple[int, ...]] = {}  # by choice: the ids that earlier attempts delivered
 
 

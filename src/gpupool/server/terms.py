@@ -1,0 +1,22 @@
+"""The terms on which a task is dispatched, and what dispatch can tell of them beforehand."""
+
+from dataclasses import dataclass
+
+from gpupool.protocol.tasks import Lane
+
+
+@dataclass(frozen=True)
+class Terms:
+    lane: Lane = "live"
+    priority: int = 0  # higher first, among one key's tasks in a lane
+    cross_region: bool = True  # False: only workers in the caller's region
+
+
+@dataclass(frozen=True)
+class Outlook:
+    room: int  # how many more such tasks could start now, or once an idle model has loaded
+    reason: str | None = None  # why there is no room, in words
+    tokens_per_second: float | None = None  # of all the workers that could serve it, as far as measured
+
+
+LIVE = Terms()
