@@ -104,11 +104,11 @@ SERVERS: dict[str, Launcher] = {
     "llamacpp": llamacpp,
     "ollama": ollama,
     "vllm": partial(vllm, flags="--dtype float32 --enforce-eager"),
+    "vllm-compiled": partial(vllm, flags="--dtype float32"),
     # Which configuration is quickest depends on the processor. These run only when they are named.
     "llamacpp-no-flash": partial(llamacpp, flags=("--no-flash",)),
     "llamacpp-unified": partial(llamacpp, flags=("--unified",)),
     "vllm-bfloat16": partial(vllm, flags="--dtype bfloat16 --enforce-eager"),
-    "vllm-compiled": partial(vllm, flags="--dtype float32"),
 }
 
 

@@ -98,7 +98,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=["setup", "run"])
     parser.add_argument("--dir", type=Path, default=user_cache_path("gpupool") / "peers", help="of the peers")
-    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=["gpupool", *PACKAGES])
+    parser.add_argument(
+        "--servers", nargs="+", choices=SERVERS, default=["gpupool", *PACKAGES, "vllm-compiled"]
+    )
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--json", type=Path, help="default: results.json, in the folder of the peers")
     args = parser.parse_args()
