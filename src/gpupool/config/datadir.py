@@ -3,7 +3,10 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from platformdirs import user_data_path
 
@@ -16,23 +19,50 @@ class DataDir:
 
     def admin_key(self) -> str:
         """The admin key, which is made and kept if there is none yet."""
-        return self.known_admin_key() or self._write("admin-key", f"gp-{secrets.token_urlsafe(32)}")
+        return self.known_admin_key() or self.write("admin-key", f"gp-{secrets.token_urlsafe(32)}")
 
     def known_admin_key(self) -> str | None:
         """GPUPOOL_ADMIN_KEY, else the stored key."""
         if key := os.environ.get("GPUPOOL_ADMIN_KEY", "").strip():
             return checked_key(key, "GPUPOOL_ADMIN_KEY")
-        key = self._read("admin-key")
+        key = self.read("admin-key")
         return checked_key(key, str(self.path / "admin-key")) if key else None
 
-    def remember_url(self, url: str) -> None:
-        self._write("url", url)
+    def remember_url(self, url: str, pin: str | None = None) -> None:
+        self.write("pin", pin or "")
+        self.write("url", url)
 
     def url(self) -> str | None:
         """Where the server of this folder last listened."""
-        return self._read("url") or None
+        return self.read("url") or None
 
-    def _read(self, name: str) -> str:
+    def pin(self) -> str | None:
+        """The pin of that server's certificate, if it has one."""
+        return self.read("pin") or None
+
+    @contextmanager
+    def claim(self, role: Literal["server", "worker"], wait: float = 0) -> Iterator[None]:
+        """Be this folder's only server or worker. The claim ends with the process, however that ends."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / f"{role}.lock", timeout=wait, mode=0o600)
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(
+                f"A {role} is already running on the data folder {self.path}. "
+                "Stop it, or give this one a folder of its own with --data-dir"
+            ) from None
+        except OSError as error:
+            raise self._unusable(error) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read(self, name: str) -> str:
+        """A file's text, or nothing if there is no such file."""
         try:
             return (self.path / name).read_text(encoding="utf-8-sig", errors="replace").strip()
         except FileNotFoundError:
@@ -40,16 +70,25 @@ class DataDir:
         except OSError as error:
             raise self._unusable(error) from None
 
-    def _write(self, name: str, text: str) -> str:
+    def write(self, name: str, text: str) -> str:
+        """Replace a file, all at once, with one that only this user can read."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A temporary file has mode 0600 from its first moment, and no reader sees it half written.
             with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=self.path, delete=False) as file:
                 file.write(text + "\n")
+                file.flush()
+                os.fsync(file.fileno())
             Path(file.name).replace(self.path / name)
         except OSError as error:
             raise self._unusable(error) from None
         return text
+
+    def remove(self, name: str) -> None:
+        try:
+            (self.path / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise self._unusable(error) from None
 
     def _unusable(self, error: OSError) -> ConfigError:
         return ConfigError(

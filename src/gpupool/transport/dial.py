@@ -1,14 +1,61 @@
-"""Opening the outbound WebSocket that a link runs over."""
+"""Opening the outbound WebSocket that a link runs over, and saying why when it cannot be opened."""
 
+import socket
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
+import httpx2
+import msgspec
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
+from websockets.http11 import Response
 
 from gpupool.host.sockets import limit_unsent
+from gpupool.protocol.enrolment import Refusal
 from gpupool.transport.link import Socket
 from gpupool.transport.pieces import PIECE_BYTES, LinkError
+from gpupool.transport.tls import PinMismatch, pinned, unverified
+from gpupool.transport.url import reach
+
+
+class Refused(LinkError):
+    """The server itself turned the credential away."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.code = refusal.code
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A server, and how far to trust it."""
+
+    url: str  # as `server_url` gives it
+    pin: str | None = None  # counts whatever `verify` says
+    verify: bool = True
+    timeout: float = 30  # seconds to connect
+
+    def __str__(self) -> str:
+        """The URL, with its host in the user's own script."""
+        url = httpx2.URL(self.url)
+        return self.url.replace(url.raw_host.decode(), url.host, 1)
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not self.url.startswith("https:"):
+            if self.pin:
+                raise LinkError("the invite pinned a certificate, so the URL must start with https://")
+            return None
+        if self.pin:
+            return pinned(self.pin)
+        return httpx2.create_ssl_context() if self.verify else unverified()
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        """None is followed: a credential goes only where the user sent it."""
+        return exc
 
 
 class _ClientSocket:
@@ -29,21 +76,61 @@ class _ClientSocket:
 
 
 @asynccontextmanager
-async def dial(url: str, credential: str, *, direct: bool) -> AsyncIterator[Socket]:
-    """Connect to an http or https URL; if `direct`, whatever the proxy variables say. Raises `LinkError`."""
+async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[Socket]:
+    """Obeys the proxy variables, unless the server is on this machine. Raises `LinkError`."""
     try:
-        connection = await connect(
-            "ws" + url.removeprefix("http"),
+        connection = await _Connect(
+            "ws" + remote.url.removeprefix("http") + path,
             additional_headers={"Authorization": f"Bearer {credential}"},
-            proxy=None if direct else True,
+            proxy=None if reach(remote.url) == "loopback" else True,
+            ssl=remote.tls(),
+            open_timeout=remote.timeout,
             compression=None,
             max_size=PIECE_BYTES,
             ping_interval=None,
         )
-    except (OSError, WebSocketException) as error:
-        raise LinkError(f"cannot connect to {url}: {error}") from error
+    except InvalidStatus as error:
+        raise _turned_away(error.response) from error
+    except (OSError, WebSocketException, ImportError) as error:  # the last, for a SOCKS proxy's library
+        raise LinkError(_cause(error, remote)) from error
     try:
         limit_unsent(connection.transport.get_extra_info("socket"))
         yield _ClientSocket(connection)
     finally:
         connection.transport.abort()  # a closing handshake would wait for a peer that may be gone
+
+
+def _turned_away(response: Response) -> LinkError:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Refused(msgspec.json.decode(response.body, type=Refusal))
+    status = response.status_code
+    if moved := response.headers.get_all("Location"):
+        return LinkError(f"it redirects to {moved[0]!r:.200}; use that address")
+    if status >= 500:
+        return LinkError(f"it answered {status}; the server behind a proxy may be down")
+    return LinkError(
+        f"it answered {status}; check that the port is gpupool's, and that any proxy forwards WebSockets"
+    )
+
+
+def _cause(error: Exception, remote: Remote) -> str:
+    match error:
+        case PinMismatch():
+            return "its certificate is not the one that the invite pinned; ask the admin for a new invite"
+        case ssl.SSLCertVerificationError():
+            return (
+                f"its certificate is not trusted: {error.verify_message}; name its authority in "
+                "SSL_CERT_FILE, or set server.verify_ssl to false"
+            )
+        case ssl.SSLError():
+            return f"TLS failed with {error.reason}; if the server has none, use http://"
+        case socket.gaierror():
+            return "no host of that name was found; replace any placeholder with the server's address"
+        case TimeoutError():
+            return f"no answer in {remote.timeout:g} s (server.timeout); check the address and any firewall"
+        case ConnectionRefusedError():
+            return "nothing listens there; check the port, and that the server runs"
+        case InvalidMessage():
+            return "the answer is not HTTP; check the port, and whether the server needs https://"
+        case _:
+            return str(error) or type(error).__name__

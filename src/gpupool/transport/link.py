@@ -41,6 +41,18 @@ def decode(decoder: msgspec.msgpack.Decoder[Frame], message: bytes) -> Frame:
         raise LinkError("a frame is malformed") from error
 
 
+async def greet(socket: Socket, ours: str, theirs: str, seconds: float) -> None:
+    """Exchange versions. `ours` and `theirs` name the two sides, for the message if they differ."""
+    try:
+        async with asyncio.timeout(seconds):
+            await socket.send(encode(Hello(PROTOCOL_VERSION)))
+            hello = decode(_HELLO, await socket.receive())
+    except TimeoutError:
+        raise LinkError(f"the {theirs} did not say hello") from None
+    if hello.version != PROTOCOL_VERSION:
+        raise VersionMismatch(ours, theirs, hello.version)
+
+
 class Link(Generic[Frame]):
     def __init__(self, socket: Socket, decoder: msgspec.msgpack.Decoder[Frame], timing: Timing) -> None:
         self._socket = socket
@@ -51,15 +63,7 @@ class Link(Generic[Frame]):
         self._silent_beats = 0
 
     async def greet(self, ours: str, theirs: str) -> None:
-        """Exchange versions. The arguments name the two sides, for the message if they differ."""
-        try:
-            async with asyncio.timeout(self._timing.silence):
-                await self._socket.send(encode(Hello(PROTOCOL_VERSION)))
-                hello = decode(_HELLO, await self._socket.receive())
-        except TimeoutError:
-            raise LinkError(f"the {theirs} did not say hello") from None
-        if hello.version != PROTOCOL_VERSION:
-            raise VersionMismatch(ours, theirs, hello.version)
+        await greet(self._socket, ours, theirs, self._timing.silence)
 
     def send(self, frame: bytes, lane: Hashable = CONTROL) -> None:
         """Queue an encoded frame. With the queue full it is lost, as it might be on the bus."""

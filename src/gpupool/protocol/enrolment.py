@@ -1,0 +1,80 @@
+"""Invites, and what a machine and a server say when the machine joins or leaves.
+
+Joining and leaving use WebSockets, as the link does. So an invite is spent only once the machine has shown
+that its link can get through, and that it speaks the server's version.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct
+
+from gpupool.errors import GpupoolError
+
+JOIN_PATH = "/api/v1/join"
+LEAVE_PATH = "/api/v1/leave"
+INVITE_PREFIX = "gpi-"
+DAY = 24 * 3600
+_TOKEN = re.compile(rf"({INVITE_PREFIX}[\w-]{{43}})(?:\.([\w-]{{43}}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class InviteToken:
+    """Written `SECRET`, or `SECRET.PIN` where the server's certificate is pinned."""
+
+    secret: str = field(repr=False)
+    pin: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if match := _TOKEN.fullmatch(text.strip()):
+            return cls(match[1], match[2])
+        raise GpupoolError(
+            f"--join was not given a whole invite. Copy all of the word that starts with {INVITE_PREFIX} "
+            "from the output of `gpupool invite`."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.secret}.{self.pin}" if self.pin else self.secret
+
+
+class InviteRequest(Struct, frozen=True):
+    guest: bool = False
+    expires_in_seconds: Annotated[int, Meta(ge=1, le=365 * DAY)] = 7 * DAY
+
+
+class Invite(Struct, frozen=True):
+    token: str
+    guest: bool
+    expires_at: int  # Unix seconds
+    url: str  # by which the machine should reach the server
+    model: str | None  # a hub model that the pool serves
+    hf_endpoint: str | None  # the server's model mirror
+
+
+class Enrolled(Struct, frozen=True):
+    """A worker that may link. Its name and region are the last that it reported."""
+
+    id: str
+    name: str
+    region: str
+    guest: bool
+
+
+class Join(Struct, frozen=True):
+    """The machine chooses its token, so that it can ask again if the reply is lost."""
+
+    token: Annotated[str, Meta(pattern=r"\A[!-~]{32,200}\Z")]
+    name: str
+    region: str
+
+
+class Joined(Struct, frozen=True, tag="joined"):
+    worker_id: str
+    guest: bool
+
+
+class Refusal(Struct, frozen=True, tag="refusal"):
+    code: Literal["invalid_invite", "unknown_worker", "revoked", "unavailable"]
+    message: str
