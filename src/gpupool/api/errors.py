@@ -1,5 +1,6 @@
 """Turns every failure into a status code and OpenAI's error shape."""
 
+import math
 from collections.abc import Callable, Coroutine, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -10,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gpupool.protocol.events import ErrorCode, TaskError
+from gpupool.protocol.events import ErrorCode, Failed, TaskError
 
 _STATUS: dict[ErrorCode, int] = {
     "invalid_request": 400,
@@ -30,12 +31,16 @@ _STATUS: dict[ErrorCode, int] = {
     "interrupted": 503,
     "engine_crashed": 500,
 }
-_HEADERS: dict[ErrorCode, dict[str, str]] = {
-    "overloaded": {"Retry-After": "1"},
-    "unavailable": {"Retry-After": "5"},
-    # OpenAI's SDKs would send the request twice more, and it may be what broke the engine.
-    "engine_error": {"X-Should-Retry": "false"},
+_USUAL_WAIT: dict[ErrorCode, float] = {  # seconds, for a failure that names none
+    "overloaded": 1,
+    "unavailable": 5,
+    "rate_limited": 1,
+    "declined": 5,
+    "interrupted": 1,
 }
+# OpenAI's SDKs would send these twice more: in vain, or to break another engine.
+_FINAL: frozenset[ErrorCode] = frozenset({"engine_error", "engine_crashed", "budget_exceeded", "conflict"})
+_LONGEST_WAIT = 86_400  # a worker may name any number, even an infinite one
 _HUNG_UP = 499  # nginx's code; it reaches only the access log
 
 
@@ -74,9 +79,16 @@ def error_response(
     return json_response(_body(status, message, code), status, headers)
 
 
+def _retry_headers(failure: Failed) -> dict[str, str]:
+    headers = {"X-Should-Retry": "false"} if failure.code in _FINAL else {}
+    wait = _USUAL_WAIT.get(failure.code) if failure.retry_after is None else failure.retry_after
+    if wait is not None:
+        headers["Retry-After"] = str(math.ceil(min(max(1, wait), _LONGEST_WAIT)))
+    return headers
+
+
 async def _task_failed(request: Request, error: TaskError) -> Response:
-    code = error.failure.code
-    return json_response(error_body(error), _STATUS[code], _HEADERS.get(code))
+    return json_response(error_body(error), _STATUS[error.failure.code], _retry_headers(error.failure))
 
 
 async def _refused(request: Request, error: HTTPException) -> Response:

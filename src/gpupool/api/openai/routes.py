@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from fastapi import APIRouter, Request, Response
 
-from gpupool.api.auth import CurrentCaller
+from gpupool.api.auth import CurrentCaller, with_user
 from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
 from gpupool.api.openai.chat import ChatFormat
@@ -27,14 +27,14 @@ def openai_routes(service: TaskService, limits: Limits) -> APIRouter:
         body = await read_json(request, ChatRequest, limits)
         task = body.to_task(uuid4().hex, caller.key_id, limits)
         form = partial(ChatFormat, include_usage=body.include_usage)
-        return GenerationReply(service, caller, task, form, streamed=bool(body.stream))
+        return GenerationReply(service, with_user(caller, body.user), task, form, streamed=bool(body.stream))
 
     @router.post("/completions", openapi_extra=request_body(CompletionRequest))
     async def create_completion(request: Request, caller: CurrentCaller) -> Response:
         body = await read_json(request, CompletionRequest, limits)
         task = body.to_task(uuid4().hex, caller.key_id, limits)
         form = partial(CompletionFormat, include_usage=body.include_usage)
-        return GenerationReply(service, caller, task, form, streamed=bool(body.stream))
+        return GenerationReply(service, with_user(caller, body.user), task, form, streamed=bool(body.stream))
 
     @router.get("/models")
     async def list_models(caller: CurrentCaller) -> Response:

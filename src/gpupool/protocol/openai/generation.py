@@ -41,6 +41,7 @@ class ResponseFormat(Struct, frozen=True):
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, max_length=1024)]
+    user: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Positive | None = None

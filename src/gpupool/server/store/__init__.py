@@ -1,0 +1,1 @@
+"""The server's state: one SQL database, its tables and their migrations."""
