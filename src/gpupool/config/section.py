@@ -1,12 +1,21 @@
 """What every group of settings shares: nulls, environment names, and errors that name the key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from gpupool.errors import GpupoolError
@@ -25,7 +34,27 @@ class Env:
     name: str
 
 
+class Mark(Enum):
+    """In a field's annotation, what else is true of it."""
+
+    SECRET = auto()  # its value is never shown
+    UNUSED = auto()  # it is checked and kept, but this release lacks its feature
+
+
+def _fit_for_a_header(key: str | None) -> str | None:
+    if key and not (key.isascii() and key.isprintable()):
+        raise ValueError("an HTTP header must carry it, so use only printable ASCII")
+    return key
+
+
+Secret = Annotated[str | None, AfterValidator(_fit_for_a_header), Field(repr=False), Mark.SECRET]
+Port = Annotated[int, Field(ge=0, le=65535)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Commas = BeforeValidator(
+    lambda value: (
+        [part for part in re.split("[,\uff0c]", value) if part.strip()] if isinstance(value, str) else value
+    )
+)
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -63,6 +92,26 @@ class Section(BaseModel):
                 yield from ((name, (key, *path)) for name, path in section.variables())
 
     @classmethod
+    def marked(cls, mark: Mark, keys: Sequence[str]) -> bool:
+        """Whether the setting at these keys, or a section around it, has the mark."""
+        if not keys or keys[0] not in cls.model_fields:
+            return False
+        section = cls._section_at(keys[0])
+        return mark in cls.model_fields[keys[0]].metadata or bool(section and section.marked(mark, keys[1:]))
+
+    def unused(self) -> list[str]:
+        """The keys that ask for something that this release lacks. Turning a feature off asks nothing."""
+        keys = []
+        for key, value in self:
+            if self.marked(Mark.UNUSED, [key]):
+                keys += [key] if value and key in self.model_fields_set else []
+                continue
+            for section in value if isinstance(value, list) else [value]:
+                if isinstance(section, Section):
+                    keys += [f"{key}.{inner}" for inner in section.unused()]
+        return list(dict.fromkeys(keys))
+
+    @classmethod
     def _section_at(cls, key: str) -> "type[Section] | None":
         annotation = cls.model_fields[key].annotation
         kinds = (annotation, *get_args(annotation))
@@ -82,6 +131,8 @@ class Section(BaseModel):
         rule = fault["msg"].split(", unable to")[0].split(" ", 1)[1]
         if fault["type"] == "model_type":
             rule = "should hold `key: value` lines"
+        if cls.marked(Mark.SECRET, keys):
+            return f"{subject} {rule}"
         return f"{subject} {rule}, not {fault['input']!r:.60}"
 
     @classmethod

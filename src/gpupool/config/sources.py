@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,21 @@ class Draft:
 
     keys: dict[str, Any] = field(default_factory=dict)
     sources: dict[KeyPath, str] = field(default_factory=dict)
+
+    def get(self, path: KeyPath) -> Any:
+        found: Any = self.keys
+        for key in path:
+            found = found.get(key) if isinstance(found, dict) else None
+        return found
+
+    def apply_environment(self, variables: Mapping[str, KeyPath]) -> None:
+        """Set each variable's key from `.env`, and then from the environment."""
+        dotenv = load_dotenv(keep_back=variables)
+        for place, values in ((".env", dotenv), ("the environment", os.environ)):
+            for name, path in variables.items():
+                value = values.get(name, "").strip()
+                if value.lower() not in ("", "null"):
+                    self.override(path, value, f"{name} in {place}")
 
     def override(self, path: KeyPath, value: str, source: str) -> None:
         """Set one key. Among several engines, that is the one with this value already, else the first."""

@@ -1,21 +1,38 @@
-"""A worker's settings, and the order in which their sources count."""
+"""A worker's settings."""
 
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 import yaml
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from gpupool.config.engines import EnginesConfig, LLMConfig
-from gpupool.config.section import AnyCase, Env, Folder, Section
-from gpupool.config.sources import Draft, load_dotenv, read_yaml
+from gpupool.config.engines import EngineConfig, EnginesConfig, TaskType
+from gpupool.config.load_control import LoadControlConfig, TimeZone
+from gpupool.config.section import AnyCase, Env, Folder, Mark, Port, Secret, Section
+from gpupool.config.sources import Draft
 
-DEFAULT_FILE = Path("config.yaml")
 
-_Commas = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
-TaskTypes = Annotated[list[Annotated[Literal["llm"], AnyCase]], Field(min_length=1), _Commas]
+def _words(value: object) -> object:
+    return re.findall(r"[^\s,\uff0c]+", value) if isinstance(value, str) else value
+
+
+def _cards(written: object) -> object:
+    words = _words(written)
+    cards = [str(word).lower() for word in (words if isinstance(words, list | tuple) else [words])]
+    if cards == ["all"]:
+        return "all"
+    if not cards or not all(card.isdecimal() for card in cards):
+        raise ValueError(f"write an integer from 0, a list of them, or all, not {written!r:.60}")
+    numbers = list(dict.fromkeys(map(int, cards)))
+    return numbers if len(numbers) > 1 or isinstance(written, list | tuple) else numbers[0]
+
+
+Cards = Annotated[int | list[int] | Literal["all"], BeforeValidator(_cards)]
+TaskTypes = Annotated[list[Annotated[TaskType, AnyCase]], Field(min_length=1), BeforeValidator(_words)]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], AnyCase]
 
 
@@ -26,22 +43,60 @@ class ServerConfig(Section):
 
 
 class GPUConfig(Section):
-    device_id: Annotated[NonNegativeInt, Env("GPU_DEVICE_ID")] = 0
+    device_id: Annotated[Cards, Env("GPU_DEVICE_ID")] = 0
     max_memory_gb: Annotated[PositiveFloat | None, Env("GPU_MAX_MEMORY_GB")] = None
     enable_cpu_offload: Annotated[bool, Env("GPU_ENABLE_CPU_OFFLOAD")] = True
+
+    # Older files hold these. What the worker detects counts instead.
+    model: str | None = None
+    memory_gb: NonNegativeFloat | None = None
+    count: NonNegativeInt | None = None
+
+    @property
+    def card(self) -> int:
+        """The card that models load on: the first of those lent."""
+        if isinstance(self.device_id, list):
+            return self.device_id[0]
+        return 0 if self.device_id == "all" else self.device_id
+
+    def unused(self) -> list[str]:
+        return [] if self.device_id in (self.card, [self.card]) else ["device_id (past the first card)"]
+
+
+class DirectConfig(Section):
+    enabled: Annotated[bool, Env("GPU_DIRECT_ENABLED")] = False
+    host: Annotated[str, Env("GPU_DIRECT_HOST")] = "127.0.0.1"
+    port: Annotated[Port, Env("GPU_DIRECT_PORT")] = 8080
+    public_url: Annotated[str | None, Env("GPU_DIRECT_PUBLIC_URL")] = None
+    api_key: Annotated[Secret, Env("GPU_DIRECT_API_KEY")] = None
+
+
+class PeerConfig(Section):
+    enabled: Annotated[bool, Env("GPU_PEER_ENABLED"), Mark.UNUSED] = True
+    host: Annotated[str | None, Env("GPU_PEER_HOST"), Mark.UNUSED] = None
+    port: Annotated[Port | None, Env("GPU_PEER_PORT"), Mark.UNUSED] = None
 
 
 class StorageConfig(Section):
     models_dir: Annotated[Folder | None, Env("GPU_MODELS_DIR")] = None  # None: the Hugging Face cache
+    max_gb: Annotated[PositiveFloat | None, Env("GPU_MAX_STORAGE_GB")] = None
 
 
 class WorkerConfig(Section):
+    worker_id: Annotated[str | None, Env("GPU_WORKER_ID")] = None
+    token: Annotated[Secret, Env("GPU_WORKER_TOKEN")] = None
     name: Annotated[str, Env("GPU_WORKER_NAME")] = Field(default_factory=socket.gethostname)
     region: Annotated[str, Env("GPU_REGION")] = "asia-east"
+    country: Annotated[str | None, Env("GPU_COUNTRY")] = None
+    city: Annotated[str | None, Env("GPU_CITY")] = None
+    timezone: Annotated[TimeZone | None, Env("GPU_TIMEZONE")] = None
     server: ServerConfig = ServerConfig()
     gpu: GPUConfig = GPUConfig()
+    direct: DirectConfig = DirectConfig()
+    peer: PeerConfig = PeerConfig()
     storage: StorageConfig = StorageConfig()
-    supported_types: Annotated[TaskTypes | None, Env("GPU_SUPPORTED_TYPES")] = None  # None: not restricted
+    load_control: LoadControlConfig = LoadControlConfig()
+    supported_types: Annotated[TaskTypes | None, Env("GPU_SUPPORTED_TYPES")] = None
     engines: EnginesConfig = EnginesConfig()
     heartbeat_interval: Annotated[PositiveFloat, Env("GPU_HEARTBEAT_INTERVAL")] = 30
     poll_interval: Annotated[PositiveFloat, Env("GPU_POLL_INTERVAL")] = 2
@@ -51,46 +106,43 @@ class WorkerConfig(Section):
     def from_env(cls) -> Self:
         """The settings from the environment and `.env`, with no YAML file."""
         draft = Draft()
-        _apply_environment(draft)
+        draft.apply_environment(dict(cls.variables()))
         return cls.parse(draft.keys, draft.sources)
 
+    @property
+    def zone(self) -> ZoneInfo | None:
+        """None is the machine's own, as `datetime.astimezone` takes it."""
+        return ZoneInfo(self.timezone) if self.timezone else None
+
+    def serves(self, kind: str) -> bool:
+        """Whether the owner offers this task type: by `supported_types`, else by `engines`, else always."""
+        offered = self.supported_types or [each for each, entries in self.engines if entries]
+        return not offered or kind in offered
+
+    def unused(self) -> list[str]:
+        absent = [kind for kind in self.supported_types or () if EnginesConfig.marked(Mark.UNUSED, [kind])]
+        return super().unused() + ([f"supported_types ({', '.join(absent)})"] if absent else [])
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a YAML file that loads as these settings."""
+        """Write a YAML file that loads as these settings. It may hold secrets, so a new one is private."""
         keys = self.model_dump(mode="json", exclude_none=True)
-        # An engine's unset keys stay unset, because some of them follow the machine's.
+        # Here unset keys stay unset, because their defaults follow the machine's keys or its enrolment.
+        keys["peer"] = self.peer.model_dump(mode="json", exclude_unset=True)
         keys["engines"] = {
             kind: [entry.model_dump(mode="json", exclude_unset=True) for entry in entries]
             for kind, entries in self.engines
+            if entries
         }
+        Path(path).touch(mode=0o600)
         Path(path).write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
-    def engine_keys(self, llm: LLMConfig) -> dict[str, Any]:
+    def engine_keys(self, engine: EngineConfig) -> dict[str, Any]:
         """What an engine is built from: its own keys, and the machine's."""
-        machine = self.gpu.model_dump() | self.storage.model_dump(mode="json")
-        known = {key: value for key, value in machine.items() if key in LLMConfig.model_fields}
-        return known | llm.model_dump(mode="json", exclude_unset=True)
-
-
-def load_config(path: str | os.PathLike[str] | None = None, *, model: str | None = None) -> WorkerConfig:
-    """The settings in force. Key by key: a flag (`model`), the environment, `.env`, the file, the default.
-
-    The rest of `.env`, such as `HF_TOKEN`, is added to this process's environment.
-    """
-    if path is not None:
-        draft = read_yaml(Path(path).expanduser())
-    else:
-        draft = read_yaml(DEFAULT_FILE) if DEFAULT_FILE.exists() else Draft()
-    _apply_environment(draft)
-    if model is not None:
-        draft.override(("engines", "llm", "model_id"), model, "--model")
-    return WorkerConfig.parse(draft.keys, draft.sources)
-
-
-def _apply_environment(draft: Draft) -> None:
-    variables = dict(WorkerConfig.variables())
-    dotenv = load_dotenv(keep_back=variables)
-    for place, values in ((".env", dotenv), ("the environment", os.environ)):
-        for name, path in variables.items():
-            value = values.get(name, "").strip()
-            if value.lower() not in ("", "null"):
-                draft.override(path, value, f"{name} in {place}")
+        machine = {
+            "device_id": self.gpu.card,
+            "max_memory_gb": self.gpu.max_memory_gb,
+            "enable_cpu_offload": self.gpu.enable_cpu_offload,
+            "models_dir": self.storage.models_dir and str(self.storage.models_dir),
+            "max_storage_gb": self.storage.max_gb,
+        }
+        return machine | engine.model_dump(mode="json", exclude_unset=True)

@@ -1,0 +1,36 @@
+"""The keys of the other LLM servers, which go under `engines.llm.vllm` and `engines.llm.sglang`."""
+
+import shlex
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from gpupool.config.section import Port, Section
+
+_Share = Annotated[float, Field(gt=0, le=1)]
+_Arguments = Annotated[list[str], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+
+
+class VLLMConfig(Section):
+    tensor_parallel_size: PositiveInt = 1
+    gpu_memory_utilization: _Share = 0.85
+    max_model_len: PositiveInt = 8192
+    max_num_seqs: PositiveInt = 256
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    enforce_eager: bool = False
+    dtype: str | None = None  # in vLLM's own words
+    extra_args: _Arguments = Field(default_factory=list)
+
+
+class SGLangConfig(Section):
+    tp_size: PositiveInt = 1
+    mem_fraction_static: _Share = 0.85
+    chunked_prefill_size: Annotated[int, Field(ge=-1)] = 8192
+    enable_prefix_caching: bool = True
+    max_running_requests: PositiveInt = 32
+    context_length: PositiveInt = 8192
+    use_server_mode: bool = False
+    server_url: str = "http://localhost:30000"
+    port: Port | None = None
+    extra_args: _Arguments = Field(default_factory=list)
