@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpupool.config.section import Commas, Env, Section
+from gpupool.config.section import Env, Section
 
 _DAY = 24 * 60  # minutes
 
@@ -32,6 +32,13 @@ def _minutes(written: object) -> int:
 def _time_of_day(written: object) -> int | str:
     hour, minute = divmod(_minutes(written), 60)
     return f"{hour:02}:{minute:02}" if minute else hour
+
+
+def _names(written: object) -> object:
+    """Only a comma divides them, since a program's name may hold a space."""
+    if not isinstance(written, str):
+        return written
+    return [name for name in re.split("[,\uff0c]", written) if name.strip()]
 
 
 def _known_zone(written: str) -> str:
@@ -55,7 +62,7 @@ class LoadControlConfig(Section):
     cooldown_seconds: Annotated[NonNegativeFloat, Env("GPU_COOLDOWN_SECONDS")] = 0
     working_hours_start: Annotated[TimeOfDay | None, Env("GPU_WORKING_HOURS_START")] = None
     working_hours_end: Annotated[TimeOfDay | None, Env("GPU_WORKING_HOURS_END")] = None
-    yield_to: Annotated[list[str], Commas, Env("GPU_YIELD_TO")] = Field(default_factory=list)
+    yield_to: Annotated[list[str], BeforeValidator(_names), Env("GPU_YIELD_TO")] = Field(default_factory=list)
     yield_when_busy: Annotated[bool, Env("GPU_YIELD_WHEN_BUSY")] = False
 
     @property

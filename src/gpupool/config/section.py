@@ -50,11 +50,6 @@ def _fit_for_a_header(key: str | None) -> str | None:
 Secret = Annotated[str | None, AfterValidator(_fit_for_a_header), Field(repr=False), Mark.SECRET]
 Port = Annotated[int, Field(ge=0, le=65535)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Commas = BeforeValidator(
-    lambda value: (
-        [part for part in re.split("[,\uff0c]", value) if part.strip()] if isinstance(value, str) else value
-    )
-)
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
