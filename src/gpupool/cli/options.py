@@ -12,3 +12,4 @@ ApiKey = Annotated[
 DataFolder = Annotated[
     Path | None, typer.Option("--data-dir", help="The local server's data folder. Default: the platform's.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
