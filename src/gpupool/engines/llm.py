@@ -1,28 +1,24 @@
 """The Python methods of a language model, written once over `submit` and `cancel`."""
 
 import asyncio
-import json
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from queue import SimpleQueue
 from typing import Any
 
-from gpupool.config import DEFAULT_ENGINE_CONFIGS
+from msgspec import to_builtins
+from msgspec.structs import asdict
+
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.generation import GenerationConfig, GenerationResult, LLMBackend
 from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
+from gpupool.protocol.jobs import LLMResult, llm_result, llm_task
 from gpupool.protocol.limits import Limits
-from gpupool.protocol.openai.chat import ChatRequest
-from gpupool.protocol.openai.decoding import decode, invalid
+from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.tasks import GenerateTask
 
 Messages = Sequence[Mapping[str, Any]]
-
-_PARAMS = (
-    *("messages", "model", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "seed"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
-)
 
 
 class LLMBaseEngine(BaseEngine):
@@ -40,13 +36,8 @@ class LLMBaseEngine(BaseEngine):
                 events += arrivals.get()
         finally:
             self.cancel(task.id)  # on Ctrl-C
-        result = _result(events)
-        counts = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens")
-        return {
-            "response": result.text,
-            "finish_reason": result.finish_reason,
-            "usage": {count: getattr(result, count) for count in counts},
-        }
+        result: dict[str, Any] = to_builtins(_result(events))
+        return result
 
     async def generate_async(
         self, messages: Messages, config: GenerationConfig | None = None
@@ -103,27 +94,12 @@ class LLMBaseEngine(BaseEngine):
         return 0, 0
 
     def _task(self, params: Mapping[str, Any]) -> GenerateTask:
-        """Params are read as the chat route reads a body, but with the defaults of a job."""
-        if not isinstance(params, Mapping):
-            raise invalid(None, f"Give the params as a dict with `messages`, not a {type(params).__name__}.")
-        for key in params.keys() - _PARAMS:
-            raise invalid(key, f"{key!r} is not a param of an llm job. They are: {', '.join(_PARAMS)}.")
-        defaults = {
-            "model": self.config.get("model_id") or type(self).__name__,
-            "max_tokens": self.config.get("max_new_tokens")
-            or DEFAULT_ENGINE_CONFIGS["llm"]["max_new_tokens"],
-            "top_p": GenerationConfig.top_p,
-            "top_k": GenerationConfig.top_k,
-        }
-        try:
-            body = json.dumps(defaults | {key: value for key, value in params.items() if value is not None})
-        except (TypeError, ValueError) as error:
-            raise invalid(None, f"Params may hold only what JSON can: {error}.") from error
-        limits = Limits()
-        return decode(body.encode(), ChatRequest, limits).to_task(uuid.uuid4().hex, "", limits)
+        model = self.config.get("model_id") or type(self).__name__
+        return llm_task(params, uuid.uuid4().hex, "", Limits(), model)
 
     async def _generate(self, task: GenerateTask) -> GenerationResult:
-        return _result([event async for event in self._events(task)])
+        result = _result([event async for event in self._events(task)])
+        return GenerationResult(result.response, **asdict(result.usage), finish_reason=result.finish_reason)
 
     async def _events(self, task: GenerateTask) -> AsyncGenerator[Event, None]:
         loop = asyncio.get_running_loop()
@@ -158,20 +134,19 @@ def _params(messages: Messages, config: GenerationConfig | None) -> dict[str, An
     }
 
 
-def _text(event: Event) -> str:
+def _body(event: Event) -> Accepted | Output:
     body = event.body
     if isinstance(body, Failed):
         raise TaskError(body.code, body.message, body.param)
+    return body
+
+
+def _text(event: Event) -> str:
+    body = _body(event)
     return "".join(delta.text for delta in body.deltas) if isinstance(body, Output) else ""
 
 
-def _result(events: Sequence[Event]) -> GenerationResult:
-    text = "".join(map(_text, events))
-    accepted = events[0].body
-    deltas = [delta for event in events if isinstance(event.body, Output) for delta in event.body.deltas]
+def _result(events: Sequence[Event]) -> LLMResult:
+    accepted, *rest = map(_body, events)
     assert isinstance(accepted, Accepted)
-    assert deltas[-1].finish is not None
-    prompt, completion = len(accepted.prompts[0]), sum(len(delta.tokens) for delta in deltas)
-    return GenerationResult(
-        text, prompt, completion, prompt + completion, deltas[-1].cached, deltas[-1].finish
-    )
+    return llm_result(accepted, [body for body in rest if isinstance(body, Output)])

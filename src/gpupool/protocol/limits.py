@@ -25,6 +25,13 @@ class Limits(BaseSettings):
     max_stop_length: PositiveInt = 1024  # characters
     max_logit_bias: PositiveInt = 1024  # entries
     max_top_logprobs: PositiveInt = 20
+    max_file_bytes: PositiveInt = 200 * 2**20
+    max_batch_lines: PositiveInt = 50_000
+    # What one key may have waiting or running, and stored.
+    max_queued_jobs: PositiveInt = 10_000
+    max_queued_job_bytes: PositiveInt = 2**30
+    max_queued_lines: PositiveInt = 500_000
+    max_stored_bytes: PositiveInt = 10 * 2**30
 
     @model_validator(mode="wrap")
     @classmethod

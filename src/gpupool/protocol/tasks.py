@@ -59,6 +59,7 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     model: str
     prompts: tuple[Prompt, ...]
     sampling: Sampling = Sampling()
+    default_max_tokens: int | None = None  # the cap where neither `sampling` nor the owner sets one
     n: int = 1
     logprobs: int | None = None  # how many alternatives to list beside each token. None: no scores
     echo: bool = False  # each choice opens with its prompt, scored if `logprobs` is set

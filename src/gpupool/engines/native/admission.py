@@ -26,7 +26,7 @@ def admit(task: GenerateTask, model: TextModel) -> Accepted:
             raise _too_long(f"the prompt and the answer so far have {length}", model, "prompt")
 
     room = model.context - min(map(len, prompts))
-    cap = model.max_new_tokens if asked.max_tokens is None else asked.max_tokens
+    cap = (model.max_new_tokens or task.default_max_tokens) if asked.max_tokens is None else asked.max_tokens
     sampling = replace(
         asked,
         max_tokens=room if cap is None else min(cap, room),
