@@ -11,6 +11,7 @@ import pytest
 
 from gpupool.errors import ModelError
 from gpupool.hub import fetch_model, weights_id
+from gpupool.hub.storage import Storage, purge, used_bytes
 from tests.hub.mock_hub import COMMIT, NAME, MockHub
 
 SHARDS = {"model-1-of-2.safetensors": b"one", "model-2-of-2.safetensors": b"two"}
@@ -212,3 +213,18 @@ def test_weights_id_follows_the_bytes_and_nothing_else(hub, fetch, tmp_path):
     changed.write_bytes(b"TWO")
     os.utime(changed, (1, 1))
     assert weights_id(copy) != weights_id(fetch(NAME))
+
+
+def test_only_our_own_downloads_count_and_are_purged(hub, fetch, tmp_path):
+    theirs = fetch(NAME)
+    (theirs / "model.safetensors").resolve().unlink()
+    (theirs / "model.safetensors").unlink(missing_ok=True)
+    data, size = tmp_path / "data", len(hub.files["model.safetensors"])
+    assert "Raise storage.max_gb" in refusal(fetch, storage=Storage(data, size - 1))
+    assert used_bytes(data) == 0
+
+    folder = fetch(NAME, storage=Storage(data, size))
+    assert used_bytes(data) == size
+    assert purge(data) == size
+    assert {file.name for file in folder.iterdir()} == set(hub.files) - {"model.safetensors"}
+    assert used_bytes(data) == purge(data) == 0

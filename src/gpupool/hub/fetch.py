@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpupool.errors import ModelError
 from gpupool.hub.selection import GGUF_ADVICE, Wanted, list_folder
+from gpupool.hub.storage import Storage
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -19,11 +20,12 @@ def fetch_model(
     allow_pickle: bool = False,
     allow_code: bool = False,
     max_weight_bytes: int | None = None,
+    storage: Storage | None = None,
 ) -> Path:
     """The folder that holds `model_id`, which is a folder already or a hub id.
 
     A model that is whole in the cache costs no request. Progress goes to stderr. Every failure is a
-    `ModelError`; weights past `max_weight_bytes` are refused before they are downloaded.
+    `ModelError`; weights past `max_weight_bytes` or `storage`'s cap are refused before they are downloaded.
     """
     wanted = Wanted(model_id, allow_pickle, allow_code, max_weight_bytes)
     folder = Path(os.path.expanduser(model_id))  # noqa: PTH111 (Path's raises for an unknown ~user)
@@ -41,7 +43,7 @@ def fetch_model(
     # The hub's library reads its variables when it is imported, which must be after `.env` is loaded.
     from gpupool.hub.repository import Repository
 
-    return Repository(wanted, revision, Path(cache_dir) if cache_dir else None).fetch()
+    return Repository(wanted, revision, Path(cache_dir) if cache_dir else None, storage).fetch()
 
 
 def _why_not_a_model(model_id: str, path: Path) -> str:

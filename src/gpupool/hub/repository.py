@@ -14,6 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from gpupool.errors import ModelError
 from gpupool.hub.selection import Listing, Wanted, has_tokenizer, list_folder, spell_bytes
+from gpupool.hub.storage import Storage
 
 _PUBLIC_HUB = "https://huggingface.co"
 _ANSWER_SECONDS = 15
@@ -22,7 +23,10 @@ _NO_BAR: Any = partial(tqdm, disable=True)
 
 
 class Repository:
-    def __init__(self, wanted: Wanted, revision: str | None, cache_dir: Path | None) -> None:
+    def __init__(
+        self, wanted: Wanted, revision: str | None, cache_dir: Path | None, storage: Storage | None
+    ) -> None:
+        self._storage = storage
         self._wanted = wanted
         self._name = wanted.name
         self._revision = revision
@@ -97,6 +101,8 @@ class Repository:
         size = sum(listing[file] for file in missing)
         if size > (free := shutil.disk_usage(self._cache).free):
             raise ModelError(self._no_room(f"it needs {spell_bytes(size)}, and {spell_bytes(free)} is free"))
+        if missing and self._storage:
+            self._storage.claim(self._name, {folder / file: listing[file] for file in missing})
         if missing:
             print(f"Downloading {self._name} ({spell_bytes(size)}) to {self._cache}", file=sys.stderr)
         for file in missing:
