@@ -1,13 +1,14 @@
 """The standard workloads, against any OpenAI-compatible server."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from statistics import mean, median
 
-from gpupool.client.endpoint import Endpoint, EndpointError, Message, Usage
+from gpupool.client.endpoint import BrokenOff, Endpoint, EndpointError, Message, Usage
 from gpupool.client.prompts import random_words
 
 PROMPT_TOKENS = 125
@@ -15,6 +16,7 @@ AT_ONCE = 16
 SINGLE_TOKENS, BATCH_TOKENS, PREFIX_TOKENS = 128, 64, 32
 SHARED_WORDS, QUESTION_WORDS = 500, 8
 _PROMPT_TOLERANCE = 0.1
+_TRIES = 6  # of a round
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def run_workloads(
     for name, measure in (("single", bench.single), ("batch", bench.batch), ("prefix", bench.prefix)):
         for index in range(rounds):
             announce(f"{name}, round {index + 1} of {rounds}")
-            measure()
+            bench.complete(name, measure)
     return bench.report()
 
 
@@ -81,8 +83,18 @@ class _Bench:
             "stream_options": {"include_usage": True},
         }
         self._words = 0  # that make a prompt of PROMPT_TOKENS, with the chat template
+        self._broken: Counter[str] = Counter()
         self._samples: dict[str, list[float]] = {name: [] for name in WORKLOADS}
         self._usage: dict[str, list[Usage]] = {"single": [], "batch": [], "prefix": []}
+
+    def complete(self, name: str, measure: Callable[[], None]) -> None:
+        """Ollama breaks off an answer that repeats one token, so that round is run anew."""
+        for _ in range(_TRIES - 1):
+            try:
+                return measure()
+            except BrokenOff:
+                self._broken[name] += 1
+        return measure()
 
     def fit_prompts(self) -> None:
         few, many = 20, 100
@@ -131,7 +143,10 @@ class _Bench:
         return Report(str(self._endpoint.url), self._model, figures, self._notes())
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = [
+            f"{name}: the server broke off {count} round(s), which were run anew"
+            for name, count in self._broken.items()
+        ]
         for name, asked in (("single", SINGLE_TOKENS), ("batch", BATCH_TOKENS), ("prefix", PREFIX_TOKENS)):
             lengths = [usage.completion_tokens for usage in self._usage[name]]
             if min(lengths) < asked:

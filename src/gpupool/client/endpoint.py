@@ -20,6 +20,10 @@ class EndpointError(GpupoolError):
     """A server could not be reached, refused a request, or broke off its answer."""
 
 
+class BrokenOff(EndpointError):
+    """A stream ended with no finish reason."""
+
+
 class Message(TypedDict):
     role: str
     content: str
@@ -77,7 +81,8 @@ class Endpoint:
             base_url=address.url,
             headers={"Authorization": f"Bearer {address.key}"} if address.key else {},
             timeout=_TIMEOUT,
-            trust_env=not address.on_this_machine,  # A proxy would see the key, and reach its own loopback.
+            limits=httpx2.Limits(max_keepalive_connections=0),  # llama.cpp drops one after a stream
+            **address.http_options(),
         )
 
     def __enter__(self) -> Self:
@@ -113,7 +118,7 @@ class Endpoint:
                     finished = finished or piece.finish_reason is not None
                     yield piece
         if not finished:
-            raise EndpointError(f"{self.url} broke off its answer: see the server's log, and try again")
+            raise BrokenOff(f"{self.url} broke off its answer: see the server's log, and try again")
 
     def _piece(self, chunk: _Chunk) -> Piece:
         if chunk.error:
