@@ -52,11 +52,10 @@ def serving(folder: Path) -> tuple[int, int, str]:
     if engine.device != "cpu":
         raise GpupoolError(f"This measures RAM, and the engine chose {engine.device}: hide that device")
     chats = [[{"role": "user", "content": random_words(PROMPT_WORDS)}] for _ in range(REQUESTS)]
-    results = asyncio.run(engine.batch_generate(chats, GenerationConfig(max_tokens=ANSWER_TOKENS)))
+    asyncio.run(engine.batch_generate(chats, GenerationConfig(max_tokens=ANSWER_TOKENS)))
     resident, kernels = psutil.Process().memory_info().rss, engine.describe().kernels
+    pages = engine.get_status()["pages_touched"]
     engine.unload_model()
-    # Only full pages are counted, since a partial one may be used twice. That errs against the engine.
-    pages = sum((result.total_tokens - 1 - result.cached_tokens) // PAGE_SIZE for result in results)
     return resident, pages * PAGE_SIZE, kernels
 
 

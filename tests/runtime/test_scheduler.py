@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,7 +36,7 @@ class Simulation:
         while len(self.in_flight) < self.depth and (plan := self.scheduler.plan()):
             assert len(plan.sequences) <= self.limits[0]
             assert len(plan.step.tokens) <= self.limits[1]
-            assert len(plan.step.output_rows) < SCORED_ROWS + self.limits[0] + 1
+            assert len(plan.step.output_rows) < 2 * SCORED_ROWS + self.limits[0] + 1
             self.in_flight.append((plan, [(s.request.cache_salt, *s.tokens) for s in plan.sequences]))
 
     def collect(self):
@@ -74,7 +75,9 @@ prompts = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 20)), min_size=1,
     lambda runs: [token for token, count in runs for _ in range(count)]
 )
 actions = st.one_of(
-    st.tuples(st.just("add"), prompts, st.integers(1, 36), st.sampled_from("ab"), st.booleans()),
+    st.tuples(
+        st.just("add"), prompts, st.integers(1, 36), st.sampled_from("ab"), st.booleans(), st.booleans()
+    ),
     st.tuples(st.just("step"), st.integers(1, 20)),
     st.tuples(st.sampled_from(["cancel", "cut"]), st.integers(0, 99)),
 )
@@ -94,7 +97,7 @@ def test_every_sequence_reads_only_its_own_history_and_no_page_leaks(
     run, cut = Simulation(pages, max_batch, step_rows, depth), set()
     for action, *args in script:
         if action == "add":
-            run.add(args[0], args[1], cache_salt=args[2], score_prompt=args[3])
+            run.add(args[0], args[1], cache_salt=args[2], score_prompt=args[3], background=args[4])
         elif action == "step":
             for _ in range(args[0]):
                 if run.live:
@@ -152,6 +155,18 @@ def test_the_youngest_is_preempted_and_resumes_before_newer_work():
     run.drain()
     assert run.scheduler.preemptions == 1
     assert run.finished == [old, young, newer]
+
+
+@pytest.mark.parametrize("limit", [{"max_batch": 2}, {"pages": 4}], ids=str)
+def test_an_urgent_prompt_takes_a_background_sequences_place_and_steps_alone(limit):
+    run = Simulation(**limit)
+    lines = [run.add([token] * 17, 12, background=True) for token in (1, 2)]
+    assert [len(run.step().step.tokens) for _ in range(6)] == [8, 8, 8, 8, 4, 2]
+    urgent = run.add([3] * 20, 3)
+    assert run.step().sequences == [urgent]
+    assert run.step().sequences == [urgent, lines[0]]
+    run.drain()
+    assert run.finished == [urgent, *lines]
 
 
 def test_steps_in_flight_share_the_sequences():

@@ -31,10 +31,11 @@ class PagedRunner:
     def stats(self) -> RunnerStats:
         scheduler = self._scheduler
         return RunnerStats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=scheduler.running,
+            waiting=scheduler.waiting,
             pages=scheduler.cache.pages,
             pages_in_use=scheduler.cache.pages - scheduler.cache.available,
+            pages_touched=scheduler.cache.touched,
             cache_hits=scheduler.cache_hits,
             cache_misses=scheduler.cache_misses,
             preemptions=scheduler.preemptions,

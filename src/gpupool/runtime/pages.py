@@ -37,6 +37,7 @@ class PagedKVCache:
 
     def __init__(self, pages: int, share: bool = True) -> None:
         self.pages = pages
+        self.touched = 0  # the pages below this id are all that were ever handed out
         self._share = share
         self._free = array("i", reversed(range(pages)))  # a stack, so that used memory is used again first
         self._holders = array("i", [0]) * pages
@@ -76,6 +77,7 @@ class PagedKVCache:
             return False
         for _ in range(missing):
             page = self._free.pop() if self._free else self._evict()
+            self.touched = max(self.touched, page + 1)
             self._holders[page] = 1
             table.pages.append(page)
         return True

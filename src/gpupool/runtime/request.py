@@ -42,6 +42,7 @@ class Request:
     cache_salt: str = ""
     logprobs: int | None = None  # how many alternatives to score beside each token. None: no scores
     score_prompt: bool = False  # needs `logprobs`
+    background: bool = False  # it steps only when no other request would wait for it
     mask: LogitsMask | None = None
 
 

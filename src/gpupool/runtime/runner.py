@@ -27,6 +27,7 @@ class RunnerStats:
     waiting: int = 0
     pages: int = 0
     pages_in_use: int = 0
+    pages_touched: int = 0  # ever handed out: the rest take no RAM
     cache_hits: int = 0  # prompt tokens found in the prefix cache
     cache_misses: int = 0  # prompt tokens computed
     preemptions: int = 0

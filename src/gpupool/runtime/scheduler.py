@@ -8,6 +8,9 @@ from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.step import Span, Step
 
 SCORED_ROWS = 128  # prompt positions scored in one step: each takes a whole vocabulary of logits
+BACKGROUND_SHARE = (
+    8  # background work takes an eighth of a step at most, since an arrival waits for that step
+)
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,16 @@ class Plan:
     sequences: list[Sequence]  # one for each span
 
 
+class _Line:
+    """The sequences of one urgency, oldest first."""
+
+    def __init__(self) -> None:
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+
+
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence gives up its own.
+    """First come, first served, with background work last. When pages run out, the last gives up its own.
 
     Steps run in the order planned. So a page can be shared as soon as a step that fills it is planned, and
     handed on while a step that uses it is still in flight.
@@ -25,18 +36,26 @@ class Scheduler:
 
     def __init__(self, cache: PagedKVCache, max_batch: int, step_rows: int, depth: int = 1) -> None:
         self.cache = cache
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()
         self.cache_hits = self.cache_misses = self.preemptions = 0
+        self._urgent, self._background = _Line(), _Line()
         self._max_batch = max_batch
         self._step_rows = step_rows
         self._depth = depth
 
+    @property
+    def running(self) -> int:
+        return len(self._urgent.running) + len(self._background.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._urgent.waiting) + len(self._background.waiting)
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self._line_of(sequence).waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        line = self._line_of(sequence)
+        (line.running if sequence in line.running else line.waiting).remove(sequence)
         self.cache.truncate(sequence.table, 0)
 
     def cut_back(self, sequence: Sequence, length: int) -> None:
@@ -54,43 +73,53 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until a step in flight is collected."""
         plan = Plan(Step([], []), [])
+        self._fill(plan, self._urgent, self._step_rows)
+        if not self._urgent.waiting and all(span.length == 1 for span in plan.step.spans):
+            self._fill(plan, self._background, max(self._step_rows // BACKGROUND_SHARE, 1))
+        return plan if plan.sequences else None
+
+    def _fill(self, plan: Plan, line: _Line, rows: int) -> None:
         # Each step in flight takes its share of the sequences, so that every stage of a ring has work.
-        share = -(-min(len(self.running) + len(self.waiting), self._max_batch) // self._depth)
-        scored = index = 0
-        while (
-            len(plan.sequences) < share and len(plan.step.tokens) < self._step_rows and scored < SCORED_ROWS
-        ):
-            if index == len(self.running) and not self._admit():
+        share = -(-min(self.running + self.waiting, self._max_batch) // self._depth)
+        rows, scores, index = min(rows, self._step_rows - len(plan.step.tokens)), SCORED_ROWS, 0
+        while len(plan.sequences) < share and rows > 0 and scores > 0:
+            if index == len(line.running) and not self._admit(line):
                 break
-            sequence = self.running[index]
+            sequence = line.running[index]
             index += 1
             if sequence.in_flight:
                 continue
             if not self._make_room(sequence):
                 break
-            span = self._advance(sequence, self._step_rows - len(plan.step.tokens), SCORED_ROWS - scored)
-            scored += max(span.outputs - 1, 0)
+            span = self._advance(sequence, rows, scores)
+            rows -= span.length
+            scores -= max(span.outputs - 1, 0)
             plan.sequences.append(sequence)
             plan.step.spans.append(span)
             plan.step.tokens.extend(sequence.tokens[span.start : span.start + span.length])
-        return plan if plan.sequences else None
 
-    def _admit(self) -> bool:
+    def _admit(self, line: _Line) -> bool:
         """A sequence starts only when all its tokens fit, so that no prefill is begun in vain."""
-        if not self.waiting or self.waiting[0].in_flight or len(self.running) == self._max_batch:
+        if not line.waiting or line.waiting[0].in_flight:
             return False
-        sequence = self.waiting[0]
-        found = self.cache.open(sequence.table, reusable=sequence.logits_from)
-        if found is None:
-            return False
+        sequence = line.waiting[0]
+        while (found := self._open(sequence)) is None:
+            if line is self._background or not self._background.running:
+                return False
+            self._preempt()
         sequence.computed = found
         if sequence.cached is None:
             prompt = len(sequence.request.prompt)
             sequence.cached = min(found, prompt)
             self.cache_hits += sequence.cached
             self.cache_misses += prompt - sequence.cached
-        self.running.append(self.waiting.popleft())
+        line.running.append(line.waiting.popleft())
         return True
+
+    def _open(self, sequence: Sequence) -> int | None:
+        if self.running == self._max_batch:
+            return None
+        return self.cache.open(sequence.table, reusable=sequence.logits_from)
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self.cache.grow(sequence.table):
@@ -99,11 +128,14 @@ class Scheduler:
         return True
 
     def _preempt(self) -> Sequence:
-        victim = self.running.pop()
+        victim = (self._background.running or self._urgent.running).pop()
         victim.computed = self.cache.truncate(victim.table, 0)
-        self.waiting.appendleft(victim)
+        self._line_of(victim).waiting.appendleft(victim)
         self.preemptions += 1
         return victim
+
+    def _line_of(self, sequence: Sequence) -> _Line:
+        return self._background if sequence.request.background else self._urgent
 
     def _advance(self, sequence: Sequence, rows: int, outputs: int) -> Span:
         start = sequence.computed

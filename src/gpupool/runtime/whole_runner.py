@@ -91,7 +91,8 @@ class WholeRunner:
 
     def launch(self) -> None:
         if self._waiting and not self._answer:
-            request = self._waiting.popleft()
+            request = min(self._waiting, key=lambda request: request.background)
+            self._waiting.remove(request)
             self._prompt_tokens += len(request.prompt)
             self._answer = _Answer(request, self._model, self._thread)
 

@@ -46,6 +46,7 @@ class Choice:
             choice=index % task.n,
             generated=generated,
             cache_salt=task.cache_salt,
+            background=task.lane == "batch",
             logprobs=task.logprobs,
             score_prompt=self._owes_echo and task.logprobs is not None,
         )
