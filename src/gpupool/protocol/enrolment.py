@@ -17,6 +17,7 @@ LEAVE_PATH = "/api/v1/leave"
 INVITE_PREFIX = "gpi-"
 DAY = 24 * 3600
 _TOKEN = re.compile(rf"({INVITE_PREFIX}[\w-]{{43}})(?:\.([\w-]{{43}}))?", re.ASCII)
+_MIRROR = re.compile(r"(https?://)(?:[^/?#]*@)?([^\s?#@]+)(?:[?#][^@]*)?")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class InviteRequest(Struct, frozen=True):
 
 
 class Invite(Struct, frozen=True):
+    worker_id: str  # that the machine will have. Revoking it withdraws an invite that is still unused
     token: str
     guest: bool
     expires_at: int  # Unix seconds
@@ -78,3 +80,9 @@ class Joined(Struct, frozen=True, tag="joined"):
 class Refusal(Struct, frozen=True, tag="refusal"):
     code: Literal["invalid_invite", "unknown_worker", "revoked", "unavailable"]
     message: str
+
+
+def shareable_mirror(endpoint: str) -> str | None:
+    """A value of HF_ENDPOINT without the parts that can hold a credential, if it is a URL at all."""
+    match = _MIRROR.fullmatch(endpoint.strip())
+    return match[1] + match[2].rstrip("/") if match else None

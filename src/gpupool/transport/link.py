@@ -61,6 +61,7 @@ class Link(Generic[Frame]):
         self._outbox = Outbox()
         self._has_mail = asyncio.Event()
         self._silent_beats = 0
+        self.sent_bytes = self.received_bytes = 0
 
     async def greet(self, ours: str, theirs: str) -> None:
         await greet(self._socket, ours, theirs, self._timing.silence)
@@ -87,7 +88,9 @@ class Link(Generic[Frame]):
     async def _read(self, handle: Callable[[Frame], None]) -> NoReturn:
         assembler = Assembler()
         while True:
-            message = assembler.feed(await self._socket.receive())
+            piece = await self._socket.receive()
+            self.received_bytes += len(piece)
+            message = assembler.feed(piece)
             self._silent_beats = 0
             if message:
                 handle(decode(self._decoder, message))
@@ -97,6 +100,7 @@ class Link(Generic[Frame]):
             await self._has_mail.wait()
             while (piece := self._outbox.take()) is not None:
                 await self._socket.send(piece)
+                self.sent_bytes += len(piece)
             self._has_mail.clear()
 
     async def _watch(self) -> NoReturn:

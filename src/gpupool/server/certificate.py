@@ -1,0 +1,110 @@
+"""The server's TLS certificate: the admin's own files, or a self-signed one in the data folder."""
+
+import ipaddress
+import ssl
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NoReturn
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from gpupool.config import ConfigError
+from gpupool.config.datadir import DataDir
+from gpupool.transport.tls import pin_of
+
+_CERTIFICATE, _KEY = "tls-cert.pem", "tls-key.pem"
+_LIFE = timedelta(days=800)  # Apple's systems refuse one of over 825
+_RENEWAL = timedelta(days=200)
+
+
+@dataclass(frozen=True)
+class Certificate:
+    file: Path
+    context: ssl.SSLContext
+    pin: str
+    self_signed: bool  # no authority vouches for it, so invites pin it
+
+
+def load_certificate(file: Path, key: Path) -> Certificate:
+    def no_password() -> NoReturn:
+        raise ConfigError(f"{key} is encrypted. Give --tls-key a copy that has no password")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        key.read_bytes()  # OpenSSL would not say which file it cannot open
+        leaf = x509.load_pem_x509_certificates(file.read_bytes())[0]
+        context.load_cert_chain(file, key, no_password)
+    except ssl.SSLError:
+        raise ConfigError(
+            f"{key} is not the private key of {file}, or is too weak. Give --tls-key its key, in PEM"
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read {error.filename}: {error.strerror}. Check --tls-cert and --tls-key"
+        ) from None
+    except ValueError:
+        raise ConfigError(f"{file} holds no certificate. Give --tls-cert a PEM file") from None
+    return Certificate(file, context, pin_of(leaf), leaf.issuer == leaf.subject)
+
+
+def own_certificate(data: DataDir, hosts: Collection[str]) -> Certificate:
+    """It is issued again when it lacks one of `hosts` or grows old. The key, and so the pin, stays."""
+    key = _own_key(data)
+    names = {_name(host) for host in hosts}
+    now = datetime.now(UTC)
+    if not _still_serves(data.read(_CERTIFICATE), key, names, now):
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gpupool")])
+        issued = (
+            x509.CertificateBuilder(
+                subject, subject, key.public_key(), x509.random_serial_number(), now - timedelta(days=1)
+            )
+            .not_valid_after(now + _LIFE)
+            .add_extension(x509.SubjectAlternativeName(sorted(names, key=str)), critical=False)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .sign(key, hashes.SHA256())
+        )
+        data.write(_CERTIFICATE, issued.public_bytes(serialization.Encoding.PEM).decode())
+    return load_certificate(data.path / _CERTIFICATE, data.path / _KEY)
+
+
+def _own_key(data: DataDir) -> ec.EllipticCurvePrivateKey:
+    text = data.read(_KEY)
+    if not text:
+        made = ec.generate_private_key(ec.SECP256R1()).private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+        text = data.write(_KEY, made.decode())
+    try:
+        key = serialization.load_pem_private_key(text.encode(), password=None)
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ConfigError(
+            f"{data.path / _KEY} is damaged. Restore it, or delete it and invite every worker again"
+        )
+    return key
+
+
+def _still_serves(
+    text: str, key: ec.EllipticCurvePrivateKey, names: set[x509.GeneralName], now: datetime
+) -> bool:
+    try:
+        held = x509.load_pem_x509_certificate(text.encode())
+        covered = held.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (ValueError, x509.ExtensionNotFound):
+        return False
+    fresh = held.not_valid_after_utc > now + _RENEWAL
+    return fresh and names <= set(covered) and held.public_key() == key.public_key()
+
+
+def _name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
