@@ -6,11 +6,9 @@ import msgspec
 
 from gpupool.api.auth import is_public
 from gpupool.api.errors import ErrorBody
-from gpupool.protocol.openai.chat import ChatRequest
-from gpupool.protocol.openai.completions import CompletionRequest
 
 _REF = "#/components/schemas/{name}"
-_REQUESTS = (ChatRequest, CompletionRequest)
+_CARRIED = "x-schemas"  # where an operation holds its body's schemas, until they join the components
 _CREDENTIALS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
@@ -19,24 +17,28 @@ _CREDENTIALS = {
 
 def request_body(schema: type) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
-    return {"requestBody": {"required": True, "content": _json(schema)}}
+    schemas = _schemas(schema)
+    for field in getattr(schema, "refused", ()):
+        del schemas[schema.__name__]["properties"][field]
+    return {"requestBody": {"required": True, "content": _json(schema)}, _CARRIED: schemas}
 
 
 def complete_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    _, schemas = msgspec.json.schema_components([*_REQUESTS, ErrorBody], ref_template=_REF)
-    for request in _REQUESTS:
-        for field in request.refused:
-            del schemas[request.__name__]["properties"][field]
     components = spec.setdefault("components", {})
-    components.setdefault("schemas", {}).update(schemas)
+    components.setdefault("schemas", {}).update(_schemas(ErrorBody))
     components["securitySchemes"] = _CREDENTIALS
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
+            components["schemas"].update(operation.pop(_CARRIED, {}))
             operation["responses"].pop("422", None)  # a validation error is a 400 here
             operation["responses"]["default"] = {"description": "An error", "content": _json(ErrorBody)}
             if not is_public(method.upper(), path):
                 operation["security"] = [{name: []} for name in _CREDENTIALS]
     return spec
+
+
+def _schemas(schema: type) -> dict[str, Any]:
+    return msgspec.json.schema_components([schema], ref_template=_REF)[1]
 
 
 def _json(schema: type) -> dict[str, Any]:

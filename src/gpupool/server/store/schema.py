@@ -40,6 +40,7 @@ usage = Table(
     Column("user_id", Text, primary_key=True),  # empty where the request named none
     Column("model", Text, primary_key=True),
     Column("worker_id", Text, primary_key=True),
+    Column("worker_name", Text, nullable=False),
     Column("requests", BigInteger, nullable=False),
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),

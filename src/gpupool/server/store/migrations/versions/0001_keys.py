@@ -30,6 +30,7 @@ def upgrade() -> None:
         Column("user_id", Text, primary_key=True),
         Column("model", Text, primary_key=True),
         Column("worker_id", Text, primary_key=True),
+        Column("worker_name", Text, nullable=False),
         Column("requests", BigInteger, nullable=False),
         Column("prompt_tokens", BigInteger, nullable=False),
         Column("completion_tokens", BigInteger, nullable=False),

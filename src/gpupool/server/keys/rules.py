@@ -1,0 +1,36 @@
+"""Whether a key may make a request: decisions from plain values and a clock's reading."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+_WINDOW = 60.0  # seconds
+
+
+class Rate:
+    """The requests of the last minute. Those that were refused do not count."""
+
+    def __init__(self) -> None:
+        self._moments: deque[float] = deque()
+
+    def charge(self, limit: int, now: float) -> float | None:
+        """Counts one request, or else gives the seconds until one would be let in."""
+        while self._moments and self._moments[0] <= now - _WINDOW:
+            self._moments.popleft()
+        if len(self._moments) >= limit:
+            return self._moments[0] + _WINDOW - now
+        self._moments.append(now)
+        return None
+
+
+def permits(allowed: frozenset[str], model: str, served: Iterable[Collection[str]]) -> bool:
+    """`allowed` is casefolded. `served` gives the names of each model on each worker.
+
+    Workers choose their own aliases, so one name may mean several models. A name that is not itself allowed
+    passes only if every model that it could reach is.
+    """
+    wanted = model.casefold()
+    if wanted in allowed:
+        return True
+    folded = ({name.casefold() for name in names} for names in served)
+    reached = [names for names in folded if wanted in names]
+    return bool(reached) and all(names & allowed for names in reached)
