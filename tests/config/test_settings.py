@@ -7,21 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpupool.config import ConfigError, LLMConfig, WorkerConfig, load_config
+from tests.config.files import load
 
 reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-@pytest.fixture(autouse=True)
-def clean(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(("GPU_", "HF_"))}
-    )
-
-
-def load(text, **flags):
-    Path("config.yaml").write_text(text, encoding="utf-8")
-    return load_config(**flags)
 
 
 def test_defaults():
@@ -63,6 +51,30 @@ def test_each_source_outranks_the_next_key_by_key():
         ("GPU_HEARTBEAT_INTERVAL", "5", "heartbeat_interval", 5),
         ("GPU_POLL_INTERVAL", "0.5", "poll_interval", 0.5),
         ("GPU_LOG_LEVEL", "DEBUG", "log_level", "debug"),
+        ("GPU_WORKER_ID", "0042", "worker_id", "0042"),
+        ("GPU_WORKER_TOKEN", "abc", "token", "abc"),
+        ("GPU_COUNTRY", "NO", "country", "NO"),
+        ("GPU_CITY", "São Paulo", "city", "São Paulo"),
+        ("GPU_TIMEZONE", "europe/oslo", "timezone", "Europe/Oslo"),
+        ("GPU_DEVICE_ID", "2, 0", "gpu.device_id", [2, 0]),
+        ("GPU_DEVICE_ID", "ALL", "gpu.device_id", "all"),
+        ("GPU_DIRECT_ENABLED", "yes", "direct.enabled", True),
+        ("GPU_DIRECT_HOST", "::1", "direct.host", "::1"),
+        ("GPU_DIRECT_PORT", "0", "direct.port", 0),
+        ("GPU_DIRECT_PUBLIC_URL", "https://lab.test/gpu", "direct.public_url", "https://lab.test/gpu"),
+        ("GPU_DIRECT_API_KEY", "1e5", "direct.api_key", "1e5"),
+        ("GPU_PEER_ENABLED", "0", "peer.enabled", False),
+        ("GPU_PEER_HOST", "lab", "peer.host", "lab"),
+        ("GPU_PEER_PORT", "9000", "peer.port", 9000),
+        ("GPU_MAX_STORAGE_GB", "20", "storage.max_gb", 20),
+        ("GPU_ACCEPTANCE_RATE", "0", "load_control.acceptance_rate", 0),
+        ("GPU_MAX_CONCURRENT_JOBS", "2", "load_control.max_concurrent_jobs", 2),
+        ("GPU_MAX_JOBS_PER_HOUR", "90", "load_control.max_jobs_per_hour", 90),
+        ("GPU_COOLDOWN_SECONDS", "1.5", "load_control.cooldown_seconds", 1.5),
+        ("GPU_WORKING_HOURS_START", "08", "load_control.working_hours_start", 8),
+        ("GPU_WORKING_HOURS_END", "7:05", "load_control.working_hours_end", "07:05"),
+        ("GPU_YIELD_TO", "Big Game.exe, blender,", "load_control.yield_to", ["Big Game.exe", "blender"]),
+        ("GPU_YIELD_WHEN_BUSY", "on", "load_control.yield_when_busy", True),
     ],
 )
 def test_variables(name, text, key, value):
@@ -121,6 +133,24 @@ def test_files_load_as_windows_saves_them(encoding):
         ("name: a\nregion: b\nname: c", ["line 3", "name is set twice"]),
         ("name:a", ["space after each colon"]),
         ("gpu: &a [*a]", ["alias"]),
+        ("gpu:\n  device_id: [0, -1]", ["gpu.device_id (config.yaml, line 2)", "or all"]),
+        ("timezone: Europe/Olso", ["timezone (config.yaml, line 1)", "'Europe/Olso'", "Europe/Oslo"]),
+        ("timezone: Tokyo", ["Asia/Tokyo"]),
+        ("timezone: ../UTC", ["no time zone"]),
+        ("load_control:\n  working_hours_end: 25", ["working_hours_end (config.yaml, line 2)", "'25'"]),
+        ("load_control:\n  working_hours_end: 22.30", ["such as 22:30", "'22.30'"]),
+        ("load_control:\n  working_hours_end: 7:60", ["'7:60'"]),
+        ("load_control: {working_hours_start: 9, working_hours_end: '9:00'}", ["equals", "leave both unset"]),
+        ("load_control:\n  acceptance_rate: 80", ["acceptance_rate (config.yaml, line 2)", "1"]),
+        ("direct:\n  port: 70000", ["direct.port (config.yaml, line 2)", "65535"]),
+        ("engines:\n  llm:\n    quantization: FP8", ["quantization (config.yaml, line 3)", "'fp8'", "vllm"]),
+        ("engines:\n  llm: {quantization: squeezellm}", ["'squeezellm'", "int8, int4, awq, gptq"]),
+        ("engines:\n  llm: {layers: '20:10'}", ["engines.llm.layers", "'20:10'"]),
+        ("engines:\n  llm: {draft_tokens: many}", ["engines.llm.draft_tokens (", "auto"]),
+        ("engines:\n  llm: {storage_ledger: here}", ["storage_ledger", "remove it"]),
+        ("engines:\n  llm:\n    vllm: {max_num_seq: 1}", ["vllm.max_num_seq (config.yaml, line 3)", "seqs?"]),
+        ("engines:\n  llm:\n    sglang: {extra_args: --a 'b}", ["sglang.extra_args", "quotation"]),
+        ("engines:\n  whisper: {default_steps: 4}", ["engines.whisper.default_steps", "not a setting"]),
     ],
 )
 def test_a_wrong_file_gives_one_line_with_the_key_and_its_place(text, words):
@@ -192,13 +222,14 @@ def test_backend_aliases(written, backend):
 def test_an_engine_follows_the_machine_unless_it_says_otherwise():
     config = load("""
         gpu: {device_id: 1, max_memory_gb: 4, enable_cpu_offload: false}
-        storage: {models_dir: models}
+        storage: {models_dir: models, max_gb: 9}
         engines: {llm: [{model_id: a}, {model_id: b, enable_cpu_offload: true, max_new_tokens: 2048}]}
     """)
     config.save("saved.yaml")
     for each in (config, load_config("saved.yaml")):
         a, b = (LLMConfig.parse(each.engine_keys(llm)) for llm in each.engines.llm)
         assert (a.device_id, a.max_memory_gb, a.models_dir) == (1, 4, Path("models"))
+        assert a.max_storage_gb == 9
         assert (a.enable_cpu_offload, b.enable_cpu_offload) == (False, True)
         assert (a.max_new_tokens, b.max_new_tokens) == (None, 2048)
 
@@ -220,6 +251,7 @@ def test_a_saved_file_loads_as_it_was(name, memory):
 
 PIECES = ["gpu", "engines", "llm", "model_id", "name", ": ", ":", "\n", "  ", "- ", "&a ", "*a", "<<", "null"]
 PIECES += ["[", "]", "{", "}", ",", "'", '"', "? ", "!!null ", "---", "=", "1", "\0", "${", "GPU_DEVICE_ID"]
+PIECES += ["device_id", "load_control", "working_hours_end", "timezone", "server", "url", "²"]
 
 
 @settings(reusing_fixtures, max_examples=400)

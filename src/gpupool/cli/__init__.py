@@ -7,6 +7,7 @@ COMMANDS = (
     "up",
     "chat",
     "bench",
+    "config",
 )
 
 

@@ -61,7 +61,8 @@ def gather(
         draft = read_yaml(Path(path).expanduser())
     else:
         draft = read_yaml(DEFAULT_FILE) if DEFAULT_FILE.exists() else Draft()
-    written, place = draft.get(_URL), draft.sources.get(_URL)
+    section = draft.keys.get("server")
+    written, place = section.get("url") if isinstance(section, dict) else None, draft.source(_URL)
     if enrolled:
         _apply_enrolment(draft, enrolled)
     draft.apply_environment(dict(WorkerConfig.variables()))
@@ -69,7 +70,7 @@ def gather(
         draft.override(("engines", "llm", "model_id"), model, "--model")
     if server is not None:
         draft.override(_URL, server, "--server")
-    outranked = written and draft.sources.get(_URL) == _ENROLMENT
+    outranked = written and draft.source(_URL) == _ENROLMENT
     if enrolled and outranked and str(written).rstrip("/") != enrolled.url.rstrip("/"):
         log.warning(
             "server.url (%s) is passed over for %s, where this machine enrolled. "
@@ -80,9 +81,14 @@ def gather(
     return draft
 
 
+def warn_of_unused(config: WorkerConfig) -> None:
+    if keys := config.unused():
+        log.warning("This release lacks what these settings ask for: %s", ", ".join(keys))
+
+
 def _apply_enrolment(draft: Draft, enrolled: Enrolled) -> None:
     draft.override(_URL, enrolled.url, _ENROLMENT)
     defaults: dict[KeyPath, str] = {("worker_id",): enrolled.worker_id, ("token",): enrolled.token}
     for path, value in (defaults | (_GUEST_DEFAULTS if enrolled.guest else {})).items():
-        if draft.get(path) is None:
+        if draft.source(path) is None:
             draft.override(path, value, _ENROLMENT)

@@ -25,11 +25,17 @@ class Draft:
     keys: dict[str, Any] = field(default_factory=dict)
     sources: dict[KeyPath, str] = field(default_factory=dict)
 
-    def get(self, path: KeyPath) -> Any:
+    def source(self, path: KeyPath) -> str | None:
+        """Where a key was set, unless it is unset. A list's only entry needs no index."""
         found: Any = self.keys
+        reached: KeyPath = ()
         for key in path:
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+            if isinstance(found, list):
+                index = key if isinstance(key, int) else 0
+                found, reached = found[index] if found else None, (*reached, index)
+            if isinstance(key, str):
+                found, reached = found.get(key) if isinstance(found, dict) else None, (*reached, key)
+        return None if found is None else self.sources.get(reached)
 
     def apply_environment(self, variables: Mapping[str, KeyPath]) -> None:
         """Set each variable's key from `.env`, and then from the environment."""

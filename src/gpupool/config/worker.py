@@ -15,6 +15,8 @@ from gpupool.config.load_control import LoadControlConfig, TimeZone
 from gpupool.config.section import AnyCase, Env, Folder, Mark, Port, Secret, Section
 from gpupool.config.sources import Draft
 
+_INSTALLED = [kind for kind in EnginesConfig.model_fields if not EnginesConfig.marked(Mark.UNUSED, [kind])]
+
 
 def _words(value: object) -> object:
     return re.findall(r"[^\s,\uff0c]+", value) if isinstance(value, str) else value
@@ -114,13 +116,17 @@ class WorkerConfig(Section):
         """None is the machine's own, as `datetime.astimezone` takes it."""
         return ZoneInfo(self.timezone) if self.timezone else None
 
+    @property
+    def types(self) -> list[str]:
+        """The task types that the owner offers: `supported_types`, else those under `engines`, else all."""
+        named = [kind for kind, entries in self.engines if entries]
+        return [*(self.supported_types or named or _INSTALLED)]
+
     def serves(self, kind: str) -> bool:
-        """Whether the owner offers this task type: by `supported_types`, else by `engines`, else always."""
-        offered = self.supported_types or [each for each, entries in self.engines if entries]
-        return not offered or kind in offered
+        return kind in self.types
 
     def unused(self) -> list[str]:
-        absent = [kind for kind in self.supported_types or () if EnginesConfig.marked(Mark.UNUSED, [kind])]
+        absent = [kind for kind in self.supported_types or () if kind not in _INSTALLED]
         return super().unused() + ([f"supported_types ({', '.join(absent)})"] if absent else [])
 
     def save(self, path: str | os.PathLike[str]) -> None:

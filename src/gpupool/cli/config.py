@@ -1,0 +1,48 @@
+"""`gpupool config show`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpupool.cli.options import AsJson
+from gpupool.cli.terminal import inert
+
+_WIDEST_VALUE = 40  # a longer one pushes only its own source aside
+
+config = typer.Typer(help="See a worker's settings.", rich_markup_mode=None)
+
+
+@config.command()
+def show(
+    file: Annotated[
+        Path | None,
+        typer.Option("--config", help="The worker's settings. Default: config.yaml, if there is one."),
+    ] = None,
+    as_json: AsJson = False,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Where the worker's enrolment is kept. Default: the platform's.")
+    ] = None,
+) -> None:
+    """Print the worker settings in force, and where each came from. Secrets are masked."""
+    from gpupool.config import WorkerConfig, report
+    from gpupool.config.datadir import DataDir
+    from gpupool.config.loading import gather, warn_of_unused
+    from gpupool.worker.identity import read_identity
+
+    draft = gather(file, enrolled=read_identity(DataDir(data_dir)))
+    settings = WorkerConfig.parse(draft.keys, draft.sources)
+    if as_json:
+        print(json.dumps(report.shown(settings), indent=2))
+    else:
+        table = [(key, _spelt(value), source) for key, value, source in report.rows(settings, draft)]
+        keys = max(len(key) for key, _, _ in table)
+        values = min(max(len(value) for _, value, _ in table), _WIDEST_VALUE)
+        for key, value, source in [("KEY", "VALUE", "FROM"), *table]:
+            print(inert(f"{key:<{keys}}  {value:<{values}}  {source}"))
+    warn_of_unused(settings)
+
+
+def _spelt(value: object) -> str:
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value, ensure_ascii=False)
