@@ -5,6 +5,11 @@ import sys
 # Each is a module here, which holds a function or a `typer.Typer` of the same name.
 COMMANDS = (
     "up",
+    "server",
+    "worker",
+    "invite",
+    "revoke",
+    "leave",
     "chat",
     "bench",
     "config",

@@ -15,6 +15,7 @@ from gpupool.errors import GpupoolError
 JOIN_PATH = "/api/v1/join"
 LEAVE_PATH = "/api/v1/leave"
 INVITE_PREFIX = "gpi-"
+WORKER_ID = re.compile(r"w-[0-9a-f]{12}")
 DAY = 24 * 3600
 _TOKEN = re.compile(rf"({INVITE_PREFIX}[\w-]{{43}})(?:\.([\w-]{{43}}))?", re.ASCII)
 _MIRROR = re.compile(r"(https?://)(?:[^/?#]*@)?([^\s?#@]+)(?:[?#][^@]*)?")

@@ -60,9 +60,8 @@ def own_certificate(data: DataDir, hosts: Collection[str]) -> Certificate:
     if not _still_serves(data.read(_CERTIFICATE), key, names, now):
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gpupool")])
         issued = (
-            x509.CertificateBuilder(
-                subject, subject, key.public_key(), x509.random_serial_number(), now - timedelta(days=1)
-            )
+            x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))  # for clocks that run slow
             .not_valid_after(now + _LIFE)
             .add_extension(x509.SubjectAlternativeName(sorted(names, key=str)), critical=False)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)

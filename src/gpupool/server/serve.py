@@ -1,59 +1,74 @@
-"""Running a server: the API, dispatch and the workers' links, on one listening socket."""
+"""Running a server: its database, keys, dispatch, routes and workers' links, on one listening socket."""
 
-import asyncio
-import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
-
-import uvicorn
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from gpupool.api import create_app
+from gpupool.api.serving import serving
+from gpupool.config.datadir import DataDir
+from gpupool.protocol.limits import Limits
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import Bus
-from gpupool.server.credentials import Credentials
-from gpupool.server.dispatch import Dispatcher
-from gpupool.server.routes import server_routes
+from gpupool.server.dispatch import Dispatcher, pool_routes
+from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
+from gpupool.server.keys import Keys, Meter, key_routes
+from gpupool.server.routes import readiness_routes
+from gpupool.server.site import Site
+from gpupool.server.store.database import open_database, sqlite_url
 from gpupool.transport.pieces import PIECE_BYTES
 
-_GRACE_SECONDS = 2.0  # for clients to take the error that ends their stream
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close first
+DATABASE_FILE = "gpupool.db"
 
 
-class _HTTPServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The program handles them: it has more to stop than this server."""
-        yield
+@dataclass(frozen=True)
+class Server:
+    site: Site
+    admin_key: str
+    dispatcher: Dispatcher
+    enrolment: Enrolment
+    keys: Keys
 
 
 @asynccontextmanager
 async def serve(
-    listener: socket.socket, credentials: Credentials, bus: Bus, timing: Timing
-) -> AsyncIterator[Dispatcher]:
-    """Serve while the block runs. Leaving ends every open stream with an error, and closes the listener."""
-    dispatcher = Dispatcher(bus, credentials, timing)
-    app = create_app(dispatcher)
-    app.include_router(server_routes(dispatcher, bus, credentials, timing))
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        ws_max_size=PIECE_BYTES,
-        ws_per_message_deflate=False,
-        ws_ping_interval=None,  # a link watches for silence by itself
-    )
-    http = _HTTPServer(config)
-    async with dispatcher.listening():
-        serving = asyncio.create_task(http.serve([listener]))
-        try:
-            yield dispatcher
-        finally:
-            dispatcher.stop()
-            http.should_exit = True
-            await asyncio.wait([serving], timeout=_GRACE_SECONDS)
-            for connection in list(http.server_state.connections):
-                connection.transport.abort()
-            await serving
+    site: Site,
+    data: DataDir,
+    bus: Bus,
+    timing: Timing,
+    database_url: str | None = None,
+    retention_days: float | None = None,
+) -> AsyncIterator[Server]:
+    """Serve while the block runs. Leaving ends every open stream with an error, so drain first."""
+    limits, admin_key = Limits(), data.admin_key()
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        db = await enter(open_database(database_url or sqlite_url(data.path / DATABASE_FILE)))
+        dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key), Enrolment(db)
+        meter = Meter(dispatcher, keys, db)
+
+        app = create_app(meter, limits)
+        for router in (
+            readiness_routes(dispatcher),
+            pool_routes(dispatcher, enrolment.workers),
+            door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),
+            enrolment_routes(enrolment, dispatcher.pool, site, limits),
+            key_routes(keys, meter, db, limits),
+        ):
+            app.include_router(router)
+
+        await enter(dispatcher.listening())
+        await enter(meter.running())
+        tls = site.certificate
+        await enter(
+            serving(
+                app,
+                site.listener,
+                ssl_context_factory=(lambda *_: tls.context) if tls else None,
+                ws_max_size=PIECE_BYTES,
+                ws_per_message_deflate=False,
+                ws_ping_interval=None,  # a link watches for silence by itself
+            )
+        )
+        stack.callback(dispatcher.stop)
+        yield Server(site, admin_key, dispatcher, enrolment, keys)

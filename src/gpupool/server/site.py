@@ -18,6 +18,8 @@ from gpupool.host.sockets import listen
 from gpupool.server.certificate import Certificate, load_certificate, own_certificate
 from gpupool.transport.url import server_url
 
+TlsChoice = tuple[Path, Path] | Literal["auto"] | None  # the pair is a certificate's file and its key's
+
 
 @dataclass(frozen=True)
 class Site:
@@ -44,9 +46,8 @@ def open_site(
     host: str = "127.0.0.1",
     port: int = 0,
     public_url: str | None = None,
-    tls: tuple[Path, Path] | Literal["auto"] | None = None,
+    tls: TlsChoice = None,
 ) -> Iterator[Site]:
-    """`tls` is a certificate's file and its key's."""
     scheme = "https" if tls else "http"
     with _listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]

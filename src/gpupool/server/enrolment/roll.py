@@ -130,7 +130,7 @@ def _revoke(connection: Connection, worker_id: str, action: str) -> Enrolled:
         connection.execute(update(invites).where(invites.c.id == worker_id).values(expires_at=0))
         audit.record(connection, "invite.revoke", worker_id)
         return Enrolled(worker_id, "", "", invite.guest)
-    raise TaskError("not_found", "No worker has that id or name. `gpupool status` lists them.")
+    raise TaskError("not_found", "No worker has that id. `gpupool status` lists them.")
 
 
 def _invite(connection: Connection, secret: str) -> Row[Any] | None:

@@ -16,8 +16,8 @@ from gpupool.api.openapi import request_body
 from gpupool.protocol.enrolment import Invite, InviteRequest, InviteToken, shareable_mirror
 from gpupool.protocol.limits import Limits
 from gpupool.server.bus import Presence
+from gpupool.server.dispatch.pool import Pool
 from gpupool.server.enrolment.roll import Enrolment
-from gpupool.server.pool import Pool
 from gpupool.server.site import Site
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)

@@ -1,0 +1,105 @@
+"""Running a server from the command line, and telling the admin how to call it."""
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.request import getproxies
+
+from gpupool.cli.lifetime import first_of, run_until_stopped, say
+from gpupool.config import ConfigError
+from gpupool.config.datadir import DataDir
+from gpupool.config.sources import load_dotenv
+from gpupool.host.shell import command_line
+from gpupool.protocol.timing import Timing
+from gpupool.server.bus import LocalBus
+from gpupool.server.serve import Server, serve
+from gpupool.server.site import TlsChoice, open_site
+from gpupool.transport.url import reach
+from gpupool.worker.logs import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """The flags of `gpupool server`."""
+
+    host: str
+    port: int
+    public_url: str | None
+    tls: TlsChoice
+    database_url: str | None
+    retention_days: int | None
+
+
+def tls_choice(tls: Literal["auto"] | None, certificate: Path | None, key: Path | None) -> TlsChoice:
+    if certificate and key and not tls:
+        return certificate.expanduser(), key.expanduser()
+    if certificate or key:
+        raise ConfigError("Give either `--tls auto`, or both --tls-cert and --tls-key")
+    return tls
+
+
+def run_server(hosting: Hosting, data: DataDir) -> None:
+    async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
+        async with hosted(hosting, data, Timing()) as server:
+            say(welcome(server, ["Workers: `gpupool invite` prints the command that joins a machine"]))
+            await stop.wait()
+            await drain(server, hurry)
+
+    load_dotenv()
+    log_to_stderr(logging.INFO)
+    run_until_stopped(main)
+
+
+@asynccontextmanager
+async def hosted(hosting: Hosting, data: DataDir, timing: Timing) -> AsyncIterator[Server]:
+    """A server that this machine's commands can find."""
+    with (
+        data.claim("server"),
+        open_site(data, hosting.host, hosting.port, hosting.public_url, hosting.tls) as site,
+    ):
+        async with serve(
+            site, data, LocalBus(), timing, hosting.database_url, hosting.retention_days
+        ) as server:
+            data.remember_url(site.url, site.pin)
+            if site.public_url.startswith("http:") and reach(site.public_url) == "public":
+                log.warning("Keys and prompts will cross the internet unencrypted. Add `--tls auto`")
+            yield server
+
+
+async def drain(server: Server, hurry: asyncio.Event) -> None:
+    """Let open requests finish while the workers are still linked, and then end any that are left."""
+    if not hurry.is_set():
+        await first_of(server.dispatcher.drain(DRAIN_SECONDS), hurry.wait())
+    server.dispatcher.stop()
+
+
+def welcome(server: Server, rows: Sequence[str], model: str | None = None) -> str:
+    """Its `curl` line chats with `model`, or else lists the models."""
+    site, key = server.site, server.admin_key
+    rows = [*rows, f"URL:     {site.url}/v1"]
+    if site.public_url != site.url:
+        rows.append(f"Public:  {site.public_url}/v1")
+    rows.append(f"Key:     {key}")
+    curl = ["curl", f"{site.url}/v1/{'chat/completions' if model else 'models'}"]
+    if getproxies():
+        curl += ["--noproxy", "*"]
+    if certificate := site.certificate:
+        rows += [f"Cert:    {certificate.file}", f"Pin:     {certificate.pin}"]
+        # The key is checked in place of the name, which need not be this machine's own.
+        digest = base64.b64encode(base64.urlsafe_b64decode(certificate.pin + "=")).decode()
+        curl += ["--insecure", "--pinnedpubkey", f"sha256//{digest}"]
+    curl += ["-H", f"Authorization: Bearer {key}"]
+    if model:
+        request = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+        curl += ["-H", "Content-Type: application/json", "-d", json.dumps(request)]
+    return "\n".join(["", "gpupool is ready. Ctrl-C stops it.", "", *rows, "", command_line(curl), ""])

@@ -1,0 +1,37 @@
+"""`gpupool revoke`: putting a worker out of the pool."""
+
+from typing import Annotated
+
+import typer
+
+from gpupool.cli.options import AsJson, DataFolder
+from gpupool.errors import GpupoolError
+
+
+def revoke(
+    worker: Annotated[str, typer.Argument(help="Its id or its name, as `gpupool status` lists them.")],
+    as_json: AsJson = False,
+    data_dir: DataFolder = None,
+) -> None:
+    """Close a worker's link, and refuse it from now on."""
+    import json
+
+    import msgspec
+
+    from gpupool.cli.lifetime import say
+    from gpupool.client import Client
+    from gpupool.protocol.enrolment import WORKER_ID
+
+    with Client(data_dir=data_dir) as client:
+        # A worker chooses its own name, so a name never outranks an id.
+        ids = [worker] if WORKER_ID.fullmatch(worker) else []
+        ids = ids or [each.id for each in client.workers() if worker in (each.id, each.name)]
+        if not ids:
+            raise GpupoolError(f"No worker has the id or name {worker!r:.100}. `gpupool status` lists them")
+        if len(ids) > 1:
+            raise GpupoolError(f"{len(ids)} workers have that name. Give one of their ids: {', '.join(ids)}")
+        revoked = client.revoke_worker(ids[0])
+    if as_json:
+        print(json.dumps(msgspec.structs.asdict(revoked), indent=2))
+    else:
+        say(f"Revoked {revoked.id}" + (f" ({revoked.name!r})." if revoked.name else "."))

@@ -1,0 +1,47 @@
+"""`gpupool server`: its flags, which `gpupool up` takes too."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+PublicUrl = Annotated[str | None, typer.Option(help="The URL by which other machines reach this server.")]
+Tls = Annotated[
+    Literal["auto"] | None,
+    typer.Option(help="Serve HTTPS with a self-signed certificate, which invites pin."),
+]
+TlsCert = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate chain.")]
+TlsKey = Annotated[Path | None, typer.Option(help="The private key of --tls-cert.")]
+DatabaseUrl = Annotated[str | None, typer.Option(help="Default: an SQLite file in the data folder.")]
+RetentionDays = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=36500, help="Delete finished jobs and files after this many days. Default: never."
+    ),
+]
+StateFolder = Annotated[
+    Path | None, typer.Option("--data-dir", help="Where state is kept. Default: the platform's data folder.")
+]
+
+
+def server(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    public_url: PublicUrl = None,
+    tls: Tls = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    database_url: DatabaseUrl = None,
+    retention_days: RetentionDays = None,
+    data_dir: StateFolder = None,
+) -> None:
+    """Run a server with no worker of its own. Machines join it by `gpupool invite`."""
+    from gpupool.cli.hosting import Hosting, run_server, tls_choice
+    from gpupool.config.datadir import DataDir
+
+    hosting = Hosting(
+        host, port, public_url, tls_choice(tls, tls_cert, tls_key), database_url, retention_days
+    )
+    run_server(hosting, DataDir(data_dir))

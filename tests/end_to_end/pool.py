@@ -1,0 +1,102 @@
+"""A real `gpupool server` and real `gpupool worker`s, processes that a test can kill, freeze and restart.
+
+with pool(tmp_path) as it:
+    one = it.add_worker("one")
+    it.server.sdk.completions.create(model=MODEL, prompt='{"tokens": 3}')
+    one.kill()
+"""
+
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.end_to_end.launch import Program, Server, after, environment
+
+MODEL = "Org/Model"  # what a scripted engine serves
+_SCRIPTED = (sys.executable, str(Path(__file__).parents[1] / "worker" / "scripted_engine.py"))
+
+
+def patched(module, timing, scripted=False):
+    """The program, with other values in `Timing`, and perhaps the scripted engine."""
+    setup = (
+        f"import functools, gpupool.cli.{module} as m\nm.Timing = functools.partial(m.Timing, **{timing!r})"
+    )
+    engine = f"\nimport gpupool.cli.lender as m\nm.ENGINE_PROGRAM = {_SCRIPTED!r}"
+    return after(setup + (engine if scripted else ""))
+
+
+def gpupool(folder, *words, env=None):
+    """Run a command to its end, on the data folder of the program that works in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "gpupool", *map(str, words), "--data-dir", folder / "data"]
+    return subprocess.run(
+        command, cwd=folder, env=environment(env), capture_output=True, text=True, timeout=120
+    )
+
+
+class Worker(Program):
+    def __init__(self, pool, name, words, env, program):
+        self.pool, self.name = pool, name
+        super().__init__(pool.folder / f"worker-{len(pool.workers)}", words, env, program)
+
+    def wait_ready(self):
+        """Until its first models are loaded, and the server lists it as linked."""
+        self.wait_for(lambda: "\nServer: " in self.stdout)
+        self.id = re.search(r"\((\S+)\)\nServer: ", self.stdout)[1]
+        loaded = self.stdout.count("tokens of context)")
+        self.wait_for(lambda: self.view["status"] != "offline" and len(self.view["loaded_models"]) >= loaded)
+        return self
+
+    @property
+    def view(self):
+        """Its entry in the server's list, if it has one."""
+        listed = self.pool.server.admin.get("/api/v1/workers").raise_for_status().json()
+        return next((each for each in listed if each["id"] == self.id), None)
+
+    def journal(self, what):
+        """What its scripted engine noted: "submitted" and "cancelled" give tasks' ids, "loading" pids."""
+        path = self.folder / "journal"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [line.split()[1] for line in lines if line.startswith(f"{what} ")]
+
+    def command(self, *words, env=None):
+        """Run a command on this worker's machine, such as `pause`."""
+        return gpupool(self.folder, *words, env=env)
+
+
+class Pool:
+    def __init__(self, folder, server, timing):
+        self.folder, self.server, self.timing = folder, server, timing
+        self.workers = []
+
+    def command(self, *words, env=None):
+        """Run a command on the server's machine, such as `status`."""
+        return gpupool(self.server.folder, *words, env=env)
+
+    def invite(self, **body):
+        return self.server.admin.post("/api/v1/invites", json=body).raise_for_status().json()
+
+    def add_worker(self, name="one", *, model=None, guest=False, url=None, flags=None, env=None, wait=True):
+        """With `model`, it runs the real engine. `env` holds its settings. `flags` replace the join."""
+        if flags is None:
+            flags = ["--server", url or self.server.root, "--join", self.invite(guest=guest)["token"]]
+        settings = {"GPU_WORKER_NAME": name, "GPU_POLL_INTERVAL": "0.1", "GPU_LLM_MODEL": str(model or MODEL)}
+        settings |= {"SCRIPTED_NAME": name, "SCRIPTED_FOLDER": "."}
+        program = patched("lender", self.timing, scripted=model is None)
+        self.workers.append(worker := Worker(self, name, ["worker", *flags], settings | (env or {}), program))
+        return worker.wait_ready() if wait else worker
+
+
+@contextmanager
+def pool(folder, *flags, env=None, **timing):
+    """A server with those flags, and no worker yet. `timing` holds fields of `Timing`, for every process."""
+    server = Server(folder / "server", ["server", "--port", "0", *flags], env, patched("hosting", timing))
+    whole = Pool(folder, server, timing)
+    try:
+        server.wait_ready()
+        yield whole
+    finally:
+        for program in (*whole.workers, server):
+            program.kill()
