@@ -152,10 +152,9 @@ def run(engine, *prompts, **fields):
     return sink.answer(task)
 
 
-def resume(engine, whole, cut, **fields):
+def resume(engine, whole, cut, *, chat=False, **fields):
     """Go on from the first `cut` tokens of an answer, with only what `Accepted` said."""
     accepted = whole.accepted
     generated = {0: whole.tokens[:cut]}
-    return run(
-        engine, *accepted.prompts, sampling=accepted.sampling, attempt=1, generated=generated, **fields
-    )
+    prompts = [TokenPrompt(ids, chat) for ids in accepted.prompts]
+    return run(engine, *prompts, sampling=accepted.sampling, attempt=1, generated=generated, **fields)

@@ -5,7 +5,8 @@ Any frame about a task may be lost on the way, so each is safe to repeat, and so
 - `Submit`, when the worker answers a `Credit` with "unknown";
 - `Credit`, whenever the task is quiet;
 - a final event, until `Release`;
-- `Release`, until the worker answers "ended".
+- `Release`, until the worker answers "ended";
+- `Load`, while a task waits for the model.
 
 Other events are sent once. Their indexes show a gap.
 """
@@ -121,5 +122,5 @@ class Status(Struct, frozen=True, tag="status"):
     direct: Direct | None = None
 
 
-ToWorker = Submit | Credit | Release
+ToWorker = Submit | Credit | Release | Load
 ToServer = Events | Standing | Status

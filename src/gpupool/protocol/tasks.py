@@ -28,7 +28,11 @@ class TextPrompt(Struct, frozen=True, tag="text"):
 
 
 class TokenPrompt(Struct, frozen=True, tag="tokens"):
+    """Sent by a client, or standing for the prompt of a task that is resumed."""
+
     ids: tuple[int, ...]
+    chat: bool = False  # it stands for a chat, so the answer opens a new text
+    text: str | None = None  # the text that it stands for, if that is to be echoed
 
 
 Prompt = ChatPrompt | TextPrompt | TokenPrompt

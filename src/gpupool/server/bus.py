@@ -20,6 +20,7 @@ class Presence(Struct, frozen=True, tag="presence"):
     since: float  # when it connected, in Unix seconds
     status: Status
     online: bool = True
+    guest: bool = False  # by its enrolment, not by its own word
 
 
 class Order(Struct, frozen=True, tag="order"):

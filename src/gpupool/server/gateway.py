@@ -9,7 +9,7 @@ from typing import NoReturn
 import msgspec
 
 from gpupool.protocol.events import Event, Failed
-from gpupool.protocol.frames import AttemptId, Events, Standing, Status, Submit, ToServer
+from gpupool.protocol.frames import AttemptId, Events, Load, Standing, Status, Submit, ToServer
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import POOL, Bus, BusMessage, Order, Presence, Report
 from gpupool.transport.link import Link, Socket, encode
@@ -21,8 +21,9 @@ _UNSENDABLE = Failed(
 
 
 class Gateway:
-    def __init__(self, worker: str, socket: Socket, bus: Bus, timing: Timing) -> None:
+    def __init__(self, worker: str, guest: bool, socket: Socket, bus: Bus, timing: Timing) -> None:
         self._worker = worker
+        self._guest = guest
         self._link = Link(socket, _FRAMES, timing)
         self._bus = bus
         self._timing = timing
@@ -49,12 +50,14 @@ class Gateway:
 
     def _announce(self, online: bool = True) -> None:
         if self._status is not None:
-            self._bus.publish(POOL, Presence(self._worker, self._subject, self._since, self._status, online))
+            presence = Presence(self._worker, self._subject, self._since, self._status, online, self._guest)
+            self._bus.publish(POOL, presence)
 
     def _to_worker(self, order: BusMessage) -> None:
         assert isinstance(order, Order)
         frame = order.frame
-        self._owners[frame.attempt] = order.reply_to
+        if not isinstance(frame, Load):
+            self._owners[frame.attempt] = order.reply_to
         if not isinstance(frame, Submit):
             self._link.send(encode(frame))
         elif not self._link.is_sending(frame.attempt):  # else it repeats one that is still on its way

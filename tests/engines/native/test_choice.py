@@ -3,6 +3,7 @@
 import pytest
 
 from gpupool.protocol.events import Delta, Logprob
+from gpupool.protocol.tasks import TokenPrompt
 from tests.engines.scripted import CONTEXT, VOCABULARY, chat, resume, run
 from tests.engines.tiny import BOS, EOS, byte_ids, ids, write_model
 
@@ -98,11 +99,17 @@ def test_an_answer_resumed_at_any_token_equals_the_undisturbed_one(engine, runne
     whole = run(engine, prompt, stop=("<END>", "Hello!"), max_tokens=10, logprobs=1, echo=echo)
     for cut in range(len(whole.tokens)):
         delivered = cut + echo if cut else 0
-        assert resume(engine, whole, cut, logprobs=1, echo=echo).deltas == whole.deltas[delivered:]
+        rest = resume(engine, whole, cut, chat=not isinstance(prompt, str), logprobs=1, echo=echo)
+        assert rest.deltas == whole.deltas[delivered:]
 
     asked = len(runner.requests)
     assert resume(engine, whole, len(whole.tokens), echo=echo).deltas == [Delta(0, finish=whole.finish)]
     assert len(runner.requests) == asked
+
+
+def test_a_resumed_prompt_is_echoed_as_it_was_written(engine):
+    prompt = TokenPrompt((BOS, *ids("▁Hello")), text=" Hello")
+    assert run(engine, prompt, echo=True, max_tokens=0).text == " Hello"
 
 
 def test_only_unfinished_choices_go_on(engine, runner):

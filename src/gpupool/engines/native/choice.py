@@ -7,7 +7,7 @@ from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.detokenizer import Detokenizer
 from gpupool.engines.text.stops import StopStrings
 from gpupool.protocol.events import Accepted, Delta, FinishReason, Logprob
-from gpupool.protocol.tasks import ChatPrompt, GenerateTask, TextPrompt
+from gpupool.protocol.tasks import ChatPrompt, GenerateTask, TokenPrompt
 from gpupool.runtime.request import Progress, Request, SamplingParams, TokenScore
 
 _request_ids = itertools.count()
@@ -19,7 +19,7 @@ class Choice:
     def __init__(self, index: int, task: GenerateTask, accepted: Accepted, model: TextModel) -> None:
         self.index = index
         self._tokenizer = tokenizer = model.tokenizer
-        self._prompt = task.prompts[index // task.n]
+        self._prompt = prompt = task.prompts[index // task.n]
         ids = accepted.prompts[index // task.n]
         sampling = accepted.sampling
         assert sampling.max_tokens is not None
@@ -51,9 +51,8 @@ class Choice:
             score_prompt=self._owes_echo and task.logprobs is not None,
         )
 
-        # A reply in a chat opens a new text. A resumed chat comes as ids, and is known by their ending.
-        resumed = task.attempt > 0 or bool(task.generated)
-        is_reply = isinstance(self._prompt, ChatPrompt) or (resumed and tokenizer.asks_for_reply(ids))
+        # A reply in a chat opens a new text.
+        is_reply = isinstance(prompt, ChatPrompt) or (isinstance(prompt, TokenPrompt) and prompt.chat)
         self._text = Detokenizer(tokenizer, after=() if is_reply else ids)
         self._stops = StopStrings(sampling.stop)
         self._length = 0
@@ -108,7 +107,7 @@ class Choice:
             if self.request.score_prompt:
                 logprobs.append(_logprob(stream, token, scores[position - 1] if position else None))
             pieces.append(stream.push(token))
-        written = self._prompt.text if isinstance(self._prompt, TextPrompt) else None
+        written = None if isinstance(self._prompt, ChatPrompt) else self._prompt.text
         if ids[0] == tokenizer.added_bos and not (written and written.startswith(pieces[0])):
             # The tokenizer's own BOS is no part of the text, and must not shift its offsets.
             pieces[0], logprobs[:1] = "", [Logprob(b"", None)] if logprobs else []

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -13,8 +11,6 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gpupool.engines.text.chat import ChatTemplate
 from gpupool.errors import ModelError
-from gpupool.protocol.events import TaskError
-from gpupool.protocol.tasks import Message
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -75,21 +71,6 @@ class Tokenizer:
                 return True
             size *= 2
         return False
-
-    def asks_for_reply(self, ids: tuple[int, ...]) -> bool:
-        """Whether a prompt ends as the chat template ends one."""
-        return bool(self._reply_cue) and ids[-len(self._reply_cue) :] == self._reply_cue
-
-    @cached_property
-    def _reply_cue(self) -> tuple[int, ...]:
-        if self.template is None:
-            return ()
-        try:
-            one, other = (self.encode(self.template.render([Message("user", word)])) for word in "ab")
-        except TaskError:  # a template that takes no plain question has no cue to find
-            return ()
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(one[::-1], other[::-1], strict=False))
-        return tuple(token for token, _ in shared)[::-1]
 
     def spell(self, token: int, opening: bool = False) -> bytes:
         """A token's bytes, which may end inside a character. An id that only the model has gives none.

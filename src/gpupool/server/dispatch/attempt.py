@@ -1,0 +1,181 @@
+"""One try at a task on one worker, seen from the server: its events in order, or the reason why not."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
+from gpupool.protocol.frames import WINDOW, AttemptId, Credit, Release, Standing, Submit, ToWorker
+from gpupool.protocol.tasks import Task
+from gpupool.server.dispatch.machine import Offer
+from gpupool.server.dispatch.speed import Speed, slowdown
+
+_LEAST_STEPS = 4  # fewer say little of an engine's speed,
+_LEAST_PREFILL = 64  # as do fewer tokens of a prompt
+
+
+class AttemptLost(TaskError):
+    """The attempt broke off through no fault of the task, so another worker could go on with it."""
+
+    def __init__(self, reason: str, blame: Literal["vanished", "worker"] | None = None) -> None:
+        super().__init__("unavailable", f"{reason.capitalize()}.")
+        self.blame = blame
+
+
+class Attempt:
+    """Invariant: taken <= received <= granted + 1, so the inbox is bounded."""
+
+    def __init__(
+        self,
+        task: Task,
+        offer: Offer,
+        send: Callable[[ToWorker], None],
+        on_room: Callable[["Attempt"], None],
+        patience: int,
+    ) -> None:
+        """It is lost when its worker says nothing of it for `patience` beats.
+
+        It holds a seat until it is released. `on_room` hears of that, and of each choice that ends sooner.
+        """
+        self.id: AttemptId = (task.id, task.attempt)
+        self.task = task
+        self.offer = offer
+        self.worker = offer.worker  # this and the next two are as they were at the start
+        self.context = offer.context
+        self.fingerprint = offer.model.info and offer.model.info.fingerprint
+        self.settled = False  # the worker has forgotten it, so there is nothing more to say
+        self.released = False
+        self.error: TaskError | None = None
+        self.received = 0
+        self._send = send
+        self._on_room = on_room
+        self._patience = patience
+        self._inbox: deque[Accepted | Output] = deque()
+        self._arrival = asyncio.Event()
+        self._taken = 0
+        self._granted = WINDOW
+        self._silent_beats = 0
+        self._quiet = False  # no event came since the last beat
+        self._stopwatch = _Stopwatch()
+        self._sequences = max(len(task.prompts) * task.n, 1)  # that have not finished
+        offer.count(task.lane, 1, self._sequences)
+        offer.alone = task.alone
+        send(Submit(task))
+
+    @property
+    def speed(self) -> Speed:
+        return self._stopwatch.read()
+
+    async def take(self) -> Accepted | Output:
+        """The next event. Raises `TaskError`, or `AttemptLost`, after all that came before the fault."""
+        while not self._inbox:
+            if self.error:
+                raise self.error
+            self._arrival.clear()
+            await self._arrival.wait()
+        self._taken += 1
+        if self._granted - self._taken <= WINDOW // 2 and not self.released:
+            self._grant()
+        return self._inbox.popleft()
+
+    def receive(self, event: Event) -> None:
+        if self.released or event.index < self.received:
+            return
+        body = event.body
+        self._quiet, self._silent_beats = False, 0
+        if isinstance(body, Failed):  # it counts even after a gap, which loses only tokens that never left
+            self.fail(TaskError(body.code, body.message, body.param, body.retry_after))
+        elif event.index > self.received:
+            self.fail(AttemptLost("part of it was lost on the way"))
+        elif event.index >= self._granted or isinstance(body, Accepted) != (event.index == 0):
+            self.fail(AttemptLost("its worker broke the protocol", "worker"))
+        else:
+            self._stopwatch.note(event.index, body, self.task, self.offer)
+            self.received += 1
+            self._inbox.append(body)
+            self._arrival.set()
+            if event.final:
+                self.release()
+            elif self._sequences > 1 and isinstance(body, Output):
+                self._shrink(min(sum(bool(delta.finish) for delta in body.deltas), self._sequences - 1))
+
+    def hear(self, standing: Standing) -> None:
+        self._silent_beats = 0
+        if standing.state == "ended":
+            self.fail(AttemptLost("its worker gave it up"))
+            self.settled = True
+        elif standing.state == "unknown" and not self.received and not self.released:
+            self._send(Submit(self.task))
+
+    def beat(self) -> None:
+        """Repeat whatever may have been lost."""
+        self._silent_beats += 1
+        if self.released:
+            self._send(Release(self.id))
+        elif self._silent_beats > self._patience:
+            self.fail(AttemptLost("its worker stopped answering", "vanished"))
+        elif self._quiet:
+            self._grant()
+        self._quiet = True
+
+    def fail(self, error: TaskError) -> None:
+        """End it with an error, unless it has ended."""
+        if not self.released:
+            self.error = error
+            self._arrival.set()
+            self.release()
+
+    def release(self) -> None:
+        """Tell the worker to stop, if it has not, and to forget the attempt."""
+        if not self.released:
+            self.released = True
+            self._send(Release(self.id))
+            self.offer.count(self.task.lane, -1, -self._sequences)
+            if self.task.alone:
+                self.offer.alone = False
+            self._on_room(self)
+
+    def _shrink(self, finished: int) -> None:
+        if finished:
+            self._sequences -= finished
+            self.offer.count(self.task.lane, 0, -finished)
+            self._on_room(self)
+
+    def _grant(self) -> None:
+        self._granted = self._taken + WINDOW
+        self._send(Credit(self.id, self._granted))
+
+
+class _Stopwatch:
+    """Steps are timed only within the first window of events, which no slow reader can hold up."""
+
+    def __init__(self) -> None:
+        self._latest = 0.0
+        self._prompt_tokens = 0
+        self._prefill_seconds = 0.0
+        self._prefill = 0.0
+        self._steps = 0
+        self._step_seconds = 0.0  # as if each step had held one sequence
+
+    def note(self, index: int, body: Accepted | Output, task: Task, offer: Offer) -> None:
+        if index < WINDOW:
+            now = time.perf_counter()
+            elapsed, self._latest = now - self._latest, now
+            if isinstance(body, Accepted):
+                # With other work in the engine, the wait for the first token is not this prompt's alone.
+                if offer.tasks == 1 and len(body.prompts) == 1 and not task.generated:
+                    self._prompt_tokens = len(body.prompts[0])
+            elif index == 1:
+                self._prefill_seconds = elapsed if offer.tasks == 1 else 0.0
+            else:
+                self._steps += 1
+                self._step_seconds += elapsed / slowdown(min(offer.urgent + offer.batched, offer.max_batch))
+        if isinstance(body, Output) and body.last and body.deltas:
+            computed = self._prompt_tokens - body.deltas[-1].cached
+            if computed >= _LEAST_PREFILL and task.n == 1:
+                self._prefill = self._prefill_seconds / computed
+
+    def read(self) -> Speed:
+        return Speed(self._step_seconds / self._steps if self._steps >= _LEAST_STEPS else 0.0, self._prefill)

@@ -1,0 +1,164 @@
+"""The dispatcher: it follows the pool on the bus, and runs each task to its end."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from gpupool.api.service import Caller, ModelCard
+from gpupool.protocol.events import Failed, TaskError
+from gpupool.protocol.tasks import Task
+from gpupool.protocol.timing import Timing
+from gpupool.server.bus import POOL, Bus, BusMessage, Presence
+from gpupool.server.dispatch import choice
+from gpupool.server.dispatch.demand import Demand, Needs
+from gpupool.server.dispatch.pool import Pool
+from gpupool.server.dispatch.prospect import room
+from gpupool.server.dispatch.regions import round_trip
+from gpupool.server.dispatch.seating import Seating
+from gpupool.server.dispatch.speed import slowdown
+from gpupool.server.dispatch.stream import Stream
+from gpupool.server.terms import LIVE, Outlook, Terms
+
+_STOPPING = Failed("unavailable", "The server is shutting down.")
+
+
+class Dispatcher:
+    def __init__(self, bus: Bus, timing: Timing) -> None:
+        self.pool = Pool(timing.beats(timing.silence))
+        self.seating = Seating(self.pool, bus, timing)
+        self.timing = timing
+        self.stopping = False
+        self._bus = bus
+        self._streams = 0
+        self._idle = asyncio.Event()
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        """Follow the bus while the block runs."""
+        switchboard = self.seating.switchboard
+        async with (
+            self._bus.subscribe(POOL, self._hear),
+            self._bus.subscribe(switchboard.subject, switchboard.hear),
+            asyncio.TaskGroup() as group,
+        ):
+            beating = group.create_task(self._beat())
+            yield
+            beating.cancel()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new tasks, give the others that long to finish, and stop."""
+        self.stopping = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._streams:
+                    await self._idle.wait()
+        self.stop()
+
+    def stop(self) -> None:
+        """Refuse new tasks, and end every open stream with an error."""
+        self.stopping = True
+        self.seating.close(_STOPPING)
+
+    @asynccontextmanager
+    async def run(self, task: Task, caller: Caller, terms: Terms = LIVE) -> AsyncIterator[Stream]:
+        """Entering waits for `Accepted`, or raises `TaskError`. Leaving early cancels the task."""
+        if self.stopping:
+            raise TaskError(_STOPPING.code, _STOPPING.message)
+        stream = Stream(replace(task, lane=terms.lane), Demand.of(task, caller, terms), self.seating)
+        self._streams += 1
+        self._idle.clear()
+        try:
+            await stream.open()
+            yield stream
+        finally:
+            stream.close()
+            self._streams -= 1
+            if not self._streams:
+                self._idle.set()
+
+    @property
+    def ready(self) -> bool:
+        """Whether some model could answer now."""
+        return not self.stopping and any(
+            offer.ready and offer.machine.lending for offer in self.pool.offers()
+        )
+
+    async def models(self, caller: Caller) -> Sequence[ModelCard]:
+        """Those that could serve the caller now or after a load, each with the most context on offer."""
+        cards = {}
+        for offer in sorted(self.pool.offers(), key=lambda offer: offer.context):
+            if offer.model.info and offer.model.state != "failed":
+                for name in offer.model.names:
+                    if choice.eligible(Needs.of(name, caller, LIVE), offer):
+                        cards[name.casefold()] = ModelCard(name, int(offer.worker.since), offer.context)
+        return list(cards.values())
+
+    def outlook(self, model: str, caller: Caller, terms: Terms) -> Outlook:
+        """Raises `TaskError` for a model that no worker has named."""
+        needs = Needs.of(model, caller, terms)
+        expected = self.seating.prospect(needs)
+        if expected.failure.code == "model_not_found":
+            raise TaskError("model_not_found", expected.failure.message, "model")
+        if self.stopping or not expected.hopeful:
+            return Outlook(0, (_STOPPING if self.stopping else expected.failure).message)
+        offers = [offer for offer in self.pool.serving(needs.model) if choice.eligible(needs, offer)]
+        rivals = [
+            claim.demand.needs for claim in self.seating.queue if claim.demand.needs.model == needs.model
+        ]
+        free = max(room(needs, offers) - rivals.count(needs), 0)
+        # Freed seats go to the queue, so while live requests wait, a job gets one only by waiting too.
+        if needs not in rivals and any(rival.lane == "live" for rival in rivals):
+            free = max(free, 1)
+        speed = sum(
+            offer.max_batch / slowdown(offer.max_batch) / offer.speed.decode
+            for offer in offers
+            if offer.speed.decode
+        )
+        return Outlook(free, None if free else expected.failure.message, speed or None)
+
+    def changed(self) -> Coroutine[Any, Any, object]:
+        """Waits for the pool or its room to change, counting from this call rather than from the await."""
+        return self.seating.changed.wait()
+
+    async def wait_for(self, model: str) -> None:
+        """Until some worker has the model loaded."""
+        while not any(offer.ready for offer in self.pool.serving(model.casefold())):
+            await self.changed()
+
+    def is_alive(self, boot: str) -> bool:
+        return any(worker.online and worker.status.boot == boot for worker in self.pool.workers)
+
+    def eligible(self, caller: Caller) -> list[Presence]:
+        """The workers that lend now and may serve the caller: the nearest first, and then the least busy."""
+        region = caller.region.casefold() if caller.region else None
+        machines = [
+            machine
+            for machine in self.pool.machines.values()
+            if machine.lending and (caller.allow_guests or not machine.worker.guest)
+        ]
+        machines.sort(key=lambda machine: (round_trip(region, machine.region), machine.tasks.total()))
+        return [machine.worker for machine in machines]
+
+    def _hear(self, news: BusMessage) -> None:
+        assert isinstance(news, Presence)
+        known = self.pool.machines.get(news.worker)
+        link = known.worker.link if known else news.link
+        if machine := self.pool.hear(news):
+            if link != news.link or not news.online:
+                self.seating.switchboard.lose(link)
+            self.seating.follow(machine)
+
+    async def _beat(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self.timing.beat)
+            for news in self.pool.beat():
+                self._hear(news)
+            for machine in self.pool.machines.values():
+                if machine.age(self.timing.beat):
+                    self.seating.reconsider(machine)
+            for attempt in self.seating.switchboard.attempts():
+                attempt.beat()
+            self.seating.beat()

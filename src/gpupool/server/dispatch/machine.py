@@ -1,0 +1,98 @@
+"""A worker and its models as one dispatcher knows them: what they report, hold, and have shown. No I/O."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gpupool.protocol.frames import ModelStatus
+from gpupool.protocol.tasks import Lane
+from gpupool.server.bus import Presence
+from gpupool.server.dispatch.speed import Speed
+
+_FAILURE_HALF_LIFE = 300.0  # seconds
+_FORGIVEN = 0.01
+
+
+@dataclass(eq=False)
+class Offer:
+    """A model on a worker."""
+
+    machine: "Machine" = field(repr=False)
+    model: ModelStatus
+    names: frozenset[str] = frozenset()  # casefolded
+    speed: Speed = field(default_factory=Speed)
+    epoch: int = 0  # rises whenever its prefix cache is lost
+    tasks: int = 0
+    urgent: int = 0  # sequences of live requests and jobs
+    batched: int = 0  # sequences of batch lines
+    alone: bool = False  # a crash's suspect has the engine to itself
+    loads_asked: int = 0  # since its state last changed
+
+    @property
+    def worker(self) -> Presence:
+        return self.machine.worker
+
+    @property
+    def ready(self) -> bool:
+        return self.machine.worker.online and self.model.state == "ready" and self.model.info is not None
+
+    @property
+    def max_batch(self) -> int:
+        return max(self.model.info.max_batch, 1) if self.model.info else 1
+
+    @property
+    def context(self) -> int:
+        return self.model.info.context if self.model.info else 0
+
+    def count(self, lane: Lane, tasks: int, sequences: int) -> None:
+        """That many begin here, or end if they are negative."""
+        self.tasks += tasks
+        self.machine.tasks[lane] += tasks
+        if lane == "batch":
+            self.batched += sequences
+        else:
+            self.urgent += sequences
+
+
+class Machine:
+    """It outlasts the worker's connections, so that a reconnect erases neither its speed nor its failures."""
+
+    def __init__(self, worker: Presence) -> None:
+        self.worker = worker
+        self.offers: dict[str, Offer] = {}  # by the model's name in a `Submit`
+        self.tasks: Counter[Lane] = Counter()
+        self.failures = 0.0  # fading with time
+        self.declines = 0  # in a row
+        self.rest = 0.0  # seconds for which it should be offered nothing
+        self.rest_reason = ""
+        self.hours_left = worker.status.lending.ends_in  # seconds
+        self.follow(worker)
+
+    @property
+    def lending(self) -> bool:
+        return self.worker.online and self.worker.status.lending.state == "online"
+
+    def follow(self, news: Presence) -> None:
+        known, self.worker = self.worker, news
+        self.region = news.status.region.casefold()
+        lending = news.status.lending
+        if lending != known.status.lending:
+            self.hours_left = lending.ends_in
+        if news.link != known.link or lending.state != known.status.lending.state:
+            self.rest = 0.0
+        offers = {}
+        for model in news.status.models:
+            offer = offers[model.names[0]] = self.offers.get(model.names[0]) or Offer(self, model)
+            if model.state != offer.model.state or news.status.boot != known.status.boot:
+                offer.epoch += 1
+                offer.loads_asked = 0
+            offer.model, offer.names = model, frozenset(name.casefold() for name in model.names)
+        self.offers = offers
+
+    def age(self, seconds: float) -> bool:
+        """True if that made it a better choice."""
+        if self.hours_left is not None:
+            self.hours_left -= seconds
+        better = 0 < self.rest <= seconds or self.failures > 0
+        self.rest = max(self.rest - seconds, 0.0)
+        self.failures *= 0.5 ** (seconds / _FAILURE_HALF_LIFE) if self.failures > _FORGIVEN else 0.0
+        return better

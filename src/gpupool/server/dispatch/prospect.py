@@ -1,0 +1,90 @@
+"""What a task can expect when no worker has room for it, and why: pure functions of the pool's snapshot."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from gpupool.protocol.events import Failed, TaskError
+from gpupool.server.dispatch import choice
+from gpupool.server.dispatch.demand import Needs
+from gpupool.server.dispatch.machine import Offer
+from gpupool.server.dispatch.regions import round_trip
+
+_LONGEST_QUOTE = 200  # characters of a client's or a worker's text that an error repeats
+_LOADS_EACH = 3  # times that one worker is asked to load a model, before the next is tried
+
+
+class Prospect(NamedTuple):
+    failure: Failed  # for the client, if the task waits no longer
+    hopeful: bool = False  # a seat will come without anybody's help
+    load: Offer | None = None  # an idle model to ask for
+
+
+def unknown_model(needs: Needs, everything: Iterable[Offer]) -> Prospect:
+    names = {name for offer in everything if choice.permitted(needs, offer) for name in offer.model.names}
+    known = ", ".join(sorted(names)) or "none"
+    message = f"There is no model {needs.model[:_LONGEST_QUOTE]!r}. This pool's models: {known}."
+    return Prospect(Failed("model_not_found", message, "model"))
+
+
+def prospect(needs: Needs, offers: Collection[Offer], patience: float) -> Prospect:
+    """`offers` are the model's, at least one. A worker that rests past `patience` seconds counts as away."""
+    name = next(iter(offers)).model.names[0]
+    try:
+        usable = _usable(needs, offers, name, patience)
+    except TaskError as error:
+        return Prospect(error.failure)
+
+    def preference(offer: Offer) -> tuple[int, float, int]:
+        distance = round_trip(needs.region, offer.machine.region)
+        return offer.loads_asked // _LOADS_EACH, distance, offer.machine.tasks.total()
+
+    idle = min((offer for offer in usable if offer.model.state == "idle"), key=preference, default=None)
+    if any(offer.model.state == "loading" for offer in usable):
+        idle = None
+    if any(offer.ready for offer in usable):
+        failure = Failed("overloaded", f"Every machine that serves {name} is busy. Try again.")
+    else:
+        failure = Failed("unavailable", f"{name} is still loading. Try again.")
+    return Prospect(failure, hopeful=True, load=idle)
+
+
+def room(needs: Needs, offers: Iterable[Offer]) -> int:
+    """How many more tasks of one sequence could start, now or once their model has loaded."""
+    total = 0
+    for offer in offers:
+        if choice.eligible(needs, offer) and offer.model.state != "failed" and not offer.machine.rest:
+            free, seats = choice.engine_room(offer, needs.lane), choice.free_seats(offer.machine, needs.lane)
+            total += max(free if seats is None else min(free, seats), 0)
+    return total
+
+
+def _usable(needs: Needs, offers: Collection[Offer], name: str, patience: float) -> list[Offer]:
+    """Raises the `TaskError` of the first rule that leaves none."""
+    machines = f"The machines that serve {name}"
+    if not (left := [offer for offer in offers if choice.trusted(needs, offer)]):
+        raise _away(f"{machines} are all guests, and this key does not allow guests. Use a key that does.")
+    others = " Only guests' machines are left, and this key does not allow guests."
+    if not any(offer.worker.guest and offer.machine.lending and offer not in left for offer in offers):
+        others = ""
+    if not (left := [offer for offer in left if choice.in_region(needs, offer)]):
+        raise _away(f"No machine in the region {needs.region!r:.{_LONGEST_QUOTE}} serves {name}.")
+    if not (left := [offer for offer in left if offer.worker.online]):
+        raise _away(f"{machines} are offline.{others} Try again later.")
+    lending = left[0].worker.status.lending
+    if not (left := [offer for offer in left if offer.machine.lending]):
+        reason = f"{lending.state}: {lending.reason}" if lending.reason else lending.state
+        raise _away(f"{machines} are not lending now ({reason:.{_LONGEST_QUOTE}}).{others} Try again later.")
+    problem = left[0].model.problem
+    if not (left := [offer for offer in left if offer.model.state != "failed"]):
+        raise _away(f"{name} failed to load: {problem}")
+    if not (left := [offer for offer in left if choice.compatible(needs, offer)]):
+        raise _away(f"No other machine has the same build of {name} with enough context.")
+    soonest = min((offer.machine for offer in left), key=lambda machine: machine.rest)
+    if soonest.rest > patience:
+        reason = soonest.rest_reason[:_LONGEST_QUOTE]
+        raise TaskError("unavailable", f"{machines} take no work now: {reason}", retry_after=soonest.rest)
+    return left
+
+
+def _away(message: str) -> TaskError:
+    return TaskError("unavailable", message)

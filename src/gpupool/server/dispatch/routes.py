@@ -1,0 +1,98 @@
+"""The admin's view of the workers and of the queue."""
+
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+
+from fastapi import APIRouter, Response
+
+from gpupool.api.auth import AdminCaller
+from gpupool.api.errors import json_response
+from gpupool.protocol.enrolment import Enrolled
+from gpupool.protocol.pool import EngineView, FailedModel, LaneCounts, RegionQueue, WorkerView
+from gpupool.server.dispatch.dispatcher import Dispatcher
+from gpupool.server.dispatch.machine import Machine, Offer
+
+
+def pool_routes(dispatcher: Dispatcher, enrolled: Callable[[], Awaitable[Sequence[Enrolled]]]) -> APIRouter:
+    router = APIRouter(prefix="/api/v1")
+
+    @router.get("/workers")
+    async def list_workers(caller: AdminCaller) -> Response:
+        """Every enrolled worker, linked or not."""
+        machines = dispatcher.pool.machines
+        return json_response([_worker(each, machines.get(each.id)) for each in await enrolled()])
+
+    @router.get("/queue")
+    async def show_queue(caller: AdminCaller) -> Response:
+        """Running and waiting tasks, by region."""
+        return json_response(_regions(dispatcher))
+
+    return router
+
+
+def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
+    if machine is None:
+        return WorkerView(enrolled.id, enrolled.name, "offline", enrolled.region, enrolled.guest)
+    status, online = machine.worker.status, machine.worker.online
+    offers = list(machine.offers.values()) if online else []
+    models = [offer.model for offer in offers]
+    return WorkerView(
+        id=enrolled.id,
+        name=status.name,
+        status=status.lending.state if online else "offline",
+        region=status.region,
+        guest=enrolled.guest,
+        reason=status.lending.reason if online else None,
+        country=status.country,
+        city=status.city,
+        hardware=status.hardware,
+        running_tasks=machine.tasks.total(),
+        seats=status.lending.seats,
+        loaded_models=[offer.model.model for offer in offers if offer.ready],
+        loading_models=[each.model for each in models if each.state == "loading"],
+        idle_models=[each.model for each in models if each.state == "idle"],
+        failed_models=[FailedModel(each.model, each.problem) for each in models if each.state == "failed"],
+        engines=[_engine(offer) for offer in offers if offer.ready],
+    )
+
+
+def _engine(offer: Offer) -> EngineView:
+    info = offer.model.info
+    assert info
+    decode, prefill = (round(1 / seconds, 1) if seconds else None for seconds in offer.speed)
+    return EngineView(
+        info.model,
+        info.alias,
+        info.device,
+        info.kernels,
+        info.context,
+        info.spilled_bytes,
+        offer.tasks,
+        decode,
+        prefill,
+    )
+
+
+def _regions(dispatcher: Dispatcher) -> list[RegionQueue]:
+    workers: Counter[str | None] = Counter()
+    longest: Counter[str | None] = Counter()  # beats
+    running: dict[str | None, Counter[str]] = defaultdict(Counter)
+    waiting: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for machine in dispatcher.pool.machines.values():
+        if machine.worker.online:
+            workers[machine.region] += machine.lending
+            running[machine.region].update(machine.tasks.elements())
+    for claim in dispatcher.seating.queue:
+        needs = claim.demand.needs
+        waiting[needs.region][needs.lane] += 1
+        longest[needs.region] = max(longest[needs.region], claim.waited)
+    return [
+        RegionQueue(
+            region,
+            workers[region],
+            LaneCounts(**running[region]),
+            LaneCounts(**waiting[region]),
+            longest[region] * dispatcher.timing.beat,
+        )
+        for region in sorted({*workers, *waiting}, key=lambda region: (region is None, region))
+    ]

@@ -1,0 +1,181 @@
+"""A task as its client sees it: one stream of outputs, whichever attempts they come from."""
+
+import asyncio
+import dataclasses
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
+
+from gpupool.protocol.events import Accepted, Failed, Output, TaskError
+from gpupool.protocol.tasks import Task
+from gpupool.server.bus import Presence
+from gpupool.server.dispatch.attempt import Attempt, AttemptLost
+from gpupool.server.dispatch.delivered import Delivered
+from gpupool.server.dispatch.demand import Demand
+from gpupool.server.dispatch.seating import Claim, Seating
+
+MAX_VANISHED = 3  # workers that a task may lose while its answer does not grow: it may be what kills them
+_PASSING = frozenset({"declined", "overloaded", "interrupted", "unavailable", "engine_crashed"})
+
+
+class Stranded(TaskError):
+    """No worker took the task, or went on with it."""
+
+    def __init__(self, failure: Failed, vanished: list[str]) -> None:
+        super().__init__(failure.code, failure.message, failure.param, failure.retry_after)
+        self.vanished = vanished
+
+
+class Stream:
+    """Implements `TaskStream`. Nothing but `close` may be used until `open` has returned."""
+
+    def __init__(self, task: Task, demand: Demand, seating: Seating) -> None:
+        self.recoveries = 0
+        self.shares: Counter[str] = Counter()  # completion tokens, by worker id
+        self.vanished: list[str] = []  # the `boot` of each worker that was lost under it
+        self._task = task
+        self._claim = Claim(task, demand)
+        self._seating = seating
+        self._attempt: Attempt  # the latest that was accepted
+        self._delivered: Delivered | None = None
+        self._warmed: set[str] = set()  # workers whose caches its earlier attempts filled
+        self._fruitless = 0  # workers lost since the answer last grew
+        self._window = 0  # context that it is known to need
+
+    @property
+    def accepted(self) -> Accepted:
+        assert self._delivered
+        return self._delivered.accepted
+
+    @property
+    def worker(self) -> Presence:
+        return self._attempt.worker
+
+    @property
+    def route(self) -> tuple[str, ...]:
+        return (self.worker.status.name,)
+
+    @property
+    def model(self) -> str:
+        """The name under which its worker serves the model."""
+        return self._attempt.task.model
+
+    @property
+    def stalled(self) -> bool:
+        """Whether no worker holds it now."""
+        return self._attempt.error is not None
+
+    async def open(self) -> None:
+        """Wait for a worker to accept it. Raises `TaskError`."""
+        await self._find_worker(None)
+
+    def close(self) -> None:
+        if self._delivered:
+            self._attempt.release()
+
+    async def __aiter__(self) -> AsyncIterator[Output]:
+        while True:
+            try:
+                output = self._sift(await self._attempt.take())
+            except TaskError as error:
+                self._attempt.fail(error)
+                self._warmed.add(self.worker.worker)
+                self._prepare_retry(self._attempt, error)
+                await self._find_worker(error)
+                self.recoveries += 1
+                continue
+            if output:
+                yield output
+                if output.last:
+                    return
+
+    def _sift(self, output: Accepted | Output) -> Output | None:
+        delivered, attempt = self._delivered, self._attempt
+        assert delivered
+        assert isinstance(output, Output)
+        if not delivered.is_valid(output):
+            raise AttemptLost("its worker broke the protocol", "worker")
+        if self.recoveries and delivered.cut_short(output, attempt.context):
+            self._window = delivered.full_window
+            raise AttemptLost("it outgrew its worker's context")
+        worker = attempt.worker.worker
+        if new := delivered.take(output, own_cache=worker in self._warmed):
+            self.shares[worker] += sum(len(delta.tokens) for delta in new.deltas)
+            self._fruitless = self._claim.waited = self._claim.stranded = 0
+        return new
+
+    async def _find_worker(self, cause: TaskError | None) -> None:
+        while True:
+            try:
+                attempt = await self._seating.seat(self._claim)
+            except TaskError as error:
+                raise self._stranded(error.failure, cause) from None
+            try:
+                await self._adopt(attempt)
+            except TaskError as error:
+                attempt.fail(error)
+                self._prepare_retry(attempt, cause := error)
+            except asyncio.CancelledError:
+                attempt.release()
+                raise
+            else:
+                return
+
+    async def _adopt(self, attempt: Attempt) -> None:
+        patience = self._seating.patience(self._claim)
+        try:
+            async with asyncio.timeout(patience):
+                accepted = await attempt.take()
+        except TimeoutError:
+            failure = Failed("unavailable", f"No worker accepted the request in {patience:g} s. Try again.")
+            raise Stranded(failure, self.vanished) from None
+        assert isinstance(accepted, Accepted)
+        if self._delivered is None or not self._delivered.begun:
+            self._delivered = Delivered(self._task, accepted, attempt.context)
+        elif accepted.fingerprint != self.accepted.fingerprint:
+            raise AttemptLost("another build of the model took it")
+        self._attempt = attempt
+
+    def _prepare_retry(self, attempt: Attempt, error: TaskError) -> None:
+        """Change the claim to ask for what the next attempt needs. Raises if none could succeed."""
+        claim, code = self._claim, error.failure.code
+        if code == "context_length_exceeded":
+            self._window = attempt.context + 1
+            if not self._seating.prospect(claim.demand.needs._replace(window=self._window)).hopeful:
+                raise error
+        elif code not in _PASSING or isinstance(error, Stranded):
+            raise error
+        elif code == "engine_crashed" and attempt.task.alone:
+            message = "The engine crashed on this request, also when it ran alone. It is not tried again."
+            raise TaskError("engine_crashed", message)
+        elif isinstance(error, AttemptLost) and error.blame == "vanished":
+            self.vanished.append(attempt.worker.status.boot)
+            self._fruitless += 1
+            if self._fruitless >= MAX_VANISHED:
+                message = f"{MAX_VANISHED} workers in a row were lost while they held this request."
+                raise Stranded(Failed("unavailable", message), self.vanished)
+
+        task, demand = self._task, claim.demand
+        needs = demand.needs._replace(window=self._window)
+        if (delivered := self._delivered) and delivered.begun:
+            task = delivered.resumed()
+            window = max(self._window, delivered.least_window)
+            needs = needs._replace(fingerprint=self._attempt.fingerprint, window=window)
+            demand = dataclasses.replace(demand, full_window=delivered.full_window)
+        alone = demand.alone or code == "engine_crashed"
+        claim.task = replace(task, attempt=attempt.task.attempt + 1, alone=alone)
+        claim.demand = dataclasses.replace(demand, needs=needs, alone=alone)
+        claim.returning = True
+        claim.avoid.add(attempt.offer.machine)
+
+    def _stranded(self, failure: Failed, cause: TaskError | None) -> Stranded:
+        if cause is None:
+            return Stranded(failure, self.vanished)
+        if cause.failure.code == "declined":
+            failure = replace(failure, message=f"{failure.message} The last said: {cause.failure.message}")
+        elif self._delivered and cause.failure != failure:
+            message = f"The answer broke off: {cause.failure.message} {failure.message}"
+            code = "overloaded" if failure.code == "overloaded" else "unavailable"
+            failure = Failed(code, message, retry_after=failure.retry_after)
+        return Stranded(failure, self.vanished)
