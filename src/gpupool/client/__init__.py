@@ -1,1 +1,30 @@
-"""Talking to an OpenAI-compatible server."""
+"""The Python SDK, and the plain OpenAI client behind `gpupool chat` and `gpupool bench`."""
+
+from gpupool.client.clients import AsyncClient, Client
+from gpupool.client.errors import (
+    BadBatchError,
+    JobFailedError,
+    RefusedError,
+    RequestError,
+    UnreachableError,
+    WaitTimeoutError,
+)
+from gpupool.errors import GpupoolError
+from gpupool.protocol.batches import Batch, ResultLine
+from gpupool.protocol.jobs import Job, LLMResult
+
+__all__ = [
+    "AsyncClient",
+    "BadBatchError",
+    "Batch",
+    "Client",
+    "GpupoolError",
+    "Job",
+    "JobFailedError",
+    "LLMResult",
+    "RefusedError",
+    "RequestError",
+    "ResultLine",
+    "UnreachableError",
+    "WaitTimeoutError",
+]

@@ -1,15 +1,18 @@
-"""Which server a command talks to, and which key that server may see."""
+"""Which server a client talks to, how it knows that server, and which key the server may see."""
 
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx2
+from cryptography import x509
 
 from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir, checked_key
 from gpupool.config.sources import load_dotenv
+from gpupool.transport.tls import pin_of, pinned
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
 
@@ -18,31 +21,61 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
 class Address:
     url: httpx2.URL  # the folder of the OpenAI routes, such as http://host:8000/v1
     key: str | None = field(default=None, repr=False)
+    pin: str | None = None  # of the one certificate to trust. None: the system's authorities
 
     @property
     def on_this_machine(self) -> bool:
         return self.url.host in (*_THIS_MACHINE, "::1")
 
+    @property
+    def root(self) -> str:
+        """The URL that `/v1` and `/api` follow."""
+        return str(self.url).removesuffix("/v1")
 
-def find_address(url: str | None = None, key: str | None = None, data_dir: Path | None = None) -> Address:
+    def http_options(self) -> dict[str, Any]:
+        """The arguments for an HTTP client of this server."""
+        return {
+            "trust_env": not self.on_this_machine,  # A proxy would see the key, and reach its own loopback.
+            "verify": pinned(self.pin) if self.pin else True,
+        }
+
+
+def find_address(
+    url: str | None = None, key: str | None = None, data_dir: Path | None = None, pin: str | None = None
+) -> Address:
     """The server at `url`, else GPUPOOL_URL, else the local one. A key goes only to its own server."""
     load_dotenv()
     folder = DataDir(data_dir)
-    usual = os.environ.get("GPUPOOL_URL", "").strip()
+    usual = _variable("GPUPOOL_URL")
     local = folder.url()
     chosen = url if url is not None else usual or local
     if chosen is None:
-        raise ConfigError("No server is known: start one with `gpupool up`, or set GPUPOOL_URL")
+        raise ConfigError(
+            f"No server has run on the data folder {folder.path}: start one with `gpupool up`, "
+            "name its folder with --data-dir, or set GPUPOOL_URL"
+        )
     target = api_url(chosen)
 
-    if key:
-        return Address(target, checked_key(key.strip(), "--api-key"))
-    key = os.environ.get("GPUPOOL_API_KEY", "").strip()
-    if key and (not usual or _same_server(target, api_url(usual))):
-        return Address(target, checked_key(key, "GPUPOOL_API_KEY"))
+    key = checked_key(key.strip(), "--api-key") if key else None
+    if not usual or _same_server(target, api_url(usual)):
+        key = key or checked_key(_variable("GPUPOOL_API_KEY"), "GPUPOOL_API_KEY")
+        pin = pin or _variable("GPUPOOL_PIN")
+    if pin and target.scheme != "https":
+        raise ConfigError(f"A certificate is pinned, but {chosen} has no TLS: write https://, or give no pin")
+    if pin and not re.fullmatch(r"[\w-]{43}", pin, re.ASCII):
+        raise ConfigError("The pin is not whole: copy all 43 characters that the server prints at its start")
     if local and _same_server(target, api_url(local)):
-        return Address(target, folder.known_admin_key())
-    return Address(target)
+        key, pin = key or folder.known_admin_key(), pin or folder.pin()
+    return Address(target, key or None, pin or None)
+
+
+def certificate_pin(file: Path) -> str:
+    try:
+        return pin_of(x509.load_pem_x509_certificate(file.expanduser().read_bytes()))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the certificate {file}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"{file} holds no certificate: give the server's own, in PEM form") from None
 
 
 def api_url(text: str) -> httpx2.URL:
@@ -67,3 +100,7 @@ def api_url(text: str) -> httpx2.URL:
 
 def _same_server(a: httpx2.URL, b: httpx2.URL) -> bool:
     return a == b or (a.host in _THIS_MACHINE and b.host in _THIS_MACHINE and a.copy_with(host=b.host) == b)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
