@@ -21,3 +21,10 @@ SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_the_best_model_fits_and_is_quick_enough_to_read(gigabytes, bandwidth, best):
     models = shortlist(Machine("cpu", int(gigabytes * 2**30), bandwidth))
     assert (models[0], models[-1]) == (best, SMALLEST)
+
+
+def test_an_owner_who_names_only_the_type_gets_its_default_or_else_a_smaller_model():
+    roomy = shortlist(Machine("cuda:0", 80 * 2**30, 3e12), from_default=True)
+    assert roomy[:2] == ["Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
+    small = shortlist(Machine("cuda:0", 8 * 2**30, 3e11), from_default=True)
+    assert small[0] == "Qwen/Qwen2.5-1.5B-Instruct"

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpupool.config import DEFAULT_ENGINE_CONFIGS
 from gpupool.worker.survey import Machine
 
 READABLE_SPEED = 10  # tokens a second
@@ -13,10 +14,13 @@ class Candidate(NamedTuple):
     model_id: str
     parameters: float  # each of two bytes
 
+    def fits(self, machine: Machine) -> bool:
+        return 2 * self.parameters * _MEMORY_FACTOR <= machine.memory_bytes
+
     def suits(self, machine: Machine) -> bool:
         weights = 2 * self.parameters
         speed = _BANDWIDTH_USED * machine.bandwidth / weights  # a token reads every weight once
-        return weights * _MEMORY_FACTOR <= machine.memory_bytes and speed >= READABLE_SPEED
+        return self.fits(machine) and speed >= READABLE_SPEED
 
 
 # Best first. All are ungated, Apache-licensed and Llama-shaped, and answer without thinking aloud first.
@@ -29,8 +33,15 @@ RANKED = (
     Candidate("HuggingFaceTB/SmolLM2-360M-Instruct", 0.362e9),
     Candidate("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135e9),
 )
+DEFAULT = Candidate(DEFAULT_ENGINE_CONFIGS["llm"]["model_id"], 7.62e9)
 
 
-def shortlist(machine: Machine) -> list[str]:
-    """The models to try, in order: those that fit and are quick enough to read, and the smallest anyway."""
-    return [each.model_id for each in RANKED if each.suits(machine) or each is RANKED[-1]]
+def shortlist(machine: Machine, from_default: bool = False) -> list[str]:
+    """The models to try, in order: those that fit and are quick enough to read, and the smallest anyway.
+
+    With `from_default`, the type's default leads wherever it fits, and only smaller ones follow.
+    """
+    suited = [each for each in RANKED if each.suits(machine) or each is RANKED[-1]]
+    if from_default and DEFAULT.fits(machine):
+        suited = [DEFAULT, *(each for each in suited if each.parameters < DEFAULT.parameters)]
+    return [each.model_id for each in suited]
