@@ -83,7 +83,6 @@ def test_keys_for_missing_features_are_kept_and_named():
     assert (split.layers, split.draft_tokens) == ("10:20", 4)
     assert config.engine_keys(split)["device_id"] == 1
     assert config.unused() == [
-        "gpu.device_id (past the first card)",
         *("peer.enabled", "peer.port", "engines.llm.backend", "engines.llm.sglang", "engines.llm.kv_ram_gb"),
         *("engines.llm.layers", "engines.llm.draft_model_id", "engines.llm.draft_tokens"),
         *("engines.image_gen", "engines.whisper", "supported_types (whisper)"),

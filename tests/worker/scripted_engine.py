@@ -1,7 +1,14 @@
 """An engine's process that follows a script, to force exact tokens and faults.
 
-A task's prompt is JSON: `tokens` to count to, `pad` characters beside each, `prompt` tokens to claim, and
-a `fault` that strikes once `at` tokens are out. The engine notes what happens to it in its journal.
+A task's prompt, or its last message, is JSON: `tokens` to count to, `pad` characters beside each, a `delay`
+in seconds before each, `prompt` tokens to claim at least, and a `fault` (stall, crash, raise or freeze) that
+strikes once `at` tokens are out: in any engine, or `only` in the one of that name. Plain words count to
+`max_tokens`. Token i has the id i and the text "i ". The prompt's ids are its bytes, so a task resumes from
+them and from `generated`.
+
+The engine notes what happens to it in a journal, in its `folder`. That key, `name`, `max_batch` and
+`fingerprint` may also be given as SCRIPTED_FOLDER and so on. A model needs `need_gb`, and each card of the
+JSON list in SCRIPTED_CARDS has so many GB.
 """
 
 import json
@@ -12,23 +19,49 @@ import threading
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpupool.engines.base import BaseEngine
 from gpupool.errors import ModelError
 from gpupool.protocol.events import Accepted, Delta, Event, Output
 from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.tasks import ChatPrompt, TokenPrompt
 from gpupool.worker.child import EngineHost
+from gpupool.worker.placement import Space
+
+
+def setting(keys, name, default=None):
+    return keys.get(name) or os.environ.get(f"SCRIPTED_{name.upper()}") or default
+
+
+def prompt_bytes(prompt):
+    if isinstance(prompt, TokenPrompt):
+        return bytes(prompt.ids).rstrip(b"\0")
+    return (prompt.messages[-1].content if isinstance(prompt, ChatPrompt) else prompt.text).encode()
 
 
 class Run:
-    def __init__(self, task):
+    def __init__(self, task, name, fingerprint):
         self.task = task
-        self.script = json.loads(task.prompts[0].text)
+        text, asked = prompt_bytes(task.prompts[0]), task.sampling
+        self.script = {"tokens": asked.max_tokens or 16} | (json.loads(text) if text.startswith(b"{") else {})
+        self.fault = self.script.get("fault") if self.script.get("only", name) == name else None
+        sampling = replace(
+            asked,
+            max_tokens=self.script["tokens"],
+            temperature=asked.temperature or 0.0,
+            seed=asked.seed or 0,
+        )
+        ids = tuple(text.ljust(self.script.get("prompt", 0), b"\0"))
+        self.accepted = Accepted((ids,), sampling, fingerprint)
+        self.counts = [len(task.generated.get(choice, ())) for choice in range(task.n)]
         self.index = 0
+        self.due = 0
 
     def step(self):
-        script, done = self.script, self.index - 1
-        fault = script.get("fault") if done == script.get("at", 0) else None
-        if fault == "stall":
+        script, done = self.script, min(self.counts)
+        fault = self.fault if (done if self.index else -1) == script.get("at", 0) else None
+        if fault == "stall" or time.monotonic() < self.due:
             return None
         if fault == "crash":
             os._exit(3)
@@ -37,21 +70,45 @@ class Run:
         if fault == "freeze":
             threading.Event().wait()
         if self.index == 0:
-            body = Accepted((tuple(range(script.get("prompt", 3))),), self.task.sampling, "scripted")
+            body = self.accepted
         else:
-            last = done + 1 == script["tokens"]
+            last = done + 1 >= script["tokens"]
             text = f"{done} " + "." * script.get("pad", 0)
-            body = Output((Delta(0, (done,), text, finish="length" if last else None),), last)
+            behind = [choice for choice, count in enumerate(self.counts) if count == done]
+            finish = "length" if last else None
+            body = Output(tuple(Delta(choice, (done,), text, finish=finish) for choice in behind), last)
+            self.counts = [max(count, done + 1) for count in self.counts]
         self.index += 1
+        self.due = time.monotonic() + script.get("delay", 0)
         return Event(self.task.id, self.task.attempt, self.index - 1, body)
 
 
+class ScriptedHost(EngineHost):
+    def measure_space(self, cards, max_memory_gb):
+        sizes = json.loads(os.environ.get("SCRIPTED_CARDS", "[64]"))
+        free = {card: sizes[card] * 2**30 for card in cards or range(len(sizes))}
+        return Space(free, 0, max_memory_gb and int(max_memory_gb * 2**30), ram=0, greedy=True)
+
+    def measure_model(self, keys, space):
+        if keys.get("load") == "unfetchable":
+            raise ModelError("No such model. Check its name.")
+        if keys.get("load") == "endless download":
+            ScriptedEngine(keys).note("fetching", os.getpid())
+            threading.Event().wait()
+        return int(keys.get("need_gb", 1) * 2**30)
+
+
 class ScriptedEngine(BaseEngine):
+    def __init__(self, keys):
+        super().__init__(keys)
+        self.folder = Path(setting(keys, "folder", keys["model_id"]))
+        self.fingerprint = setting(keys, "fingerprint", "scripted")
+
     def load_model(self):
-        self.folder = Path(self.config["folder"])
         print("a stray print must not reach the pipe", flush=True)
         if self.config.get("helper"):
             self.note("helper", subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid)
+        self.note("keys", json.dumps(self.config | {"omp": os.environ.get("OMP_WAIT_POLICY")}).encode().hex())
         self.note("loading", os.getpid())
         while (self.folder / "hold").exists():
             time.sleep(0.01)
@@ -74,13 +131,16 @@ class ScriptedEngine(BaseEngine):
 
     def describe(self):
         keys = self.config
-        return EngineInfo(keys["model_id"], keys.get("alias"), "cpu", "plain", 99, keys["max_batch"], 0, "x")
+        batch = int(setting(keys, "max_batch", 8))
+        return EngineInfo(keys["model_id"], keys.get("alias"), "cpu", "plain", 99, batch, 0, self.fingerprint)
 
     def submit(self, task, sink):
-        run = Run(task)
+        run = Run(task, setting(self.config, "name"), self.fingerprint)
         self.note("submitted", task.id)
         with self.changed:
             self.sink = sink
+            if self.runs and any(each.task.alone for each in (run, *self.runs.values())):
+                self.note("crowded", task.id)
             self.runs[task.id] = run
             self.changed.notify()
 
@@ -97,15 +157,18 @@ class ScriptedEngine(BaseEngine):
                     if event.final:
                         del self.runs[event.task]
                 if not events:
-                    self.changed.wait()
+                    self.changed.wait(
+                        0.005 if any("delay" in run.script for run in self.runs.values()) else None
+                    )
                     continue
             self.sink(events)
             time.sleep(0.001)
 
     def note(self, what, value):
-        with (self.folder / "journal").open("a") as journal:
-            journal.write(f"{what} {value}\n")
+        if self.folder.is_dir():
+            with (self.folder / "journal").open("a") as journal:
+                journal.write(f"{what} {value}\n")
 
 
 if __name__ == "__main__":
-    EngineHost().run(ScriptedEngine)
+    ScriptedHost().run(ScriptedEngine)

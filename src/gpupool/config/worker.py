@@ -55,14 +55,16 @@ class GPUConfig(Section):
     count: NonNegativeInt | None = None
 
     @property
-    def card(self) -> int:
-        """The card that models load on: the first of those lent."""
-        if isinstance(self.device_id, list):
-            return self.device_id[0]
-        return 0 if self.device_id == "all" else self.device_id
+    def cards(self) -> list[int] | None:
+        """Those that are lent. None means all."""
+        if self.device_id == "all":
+            return None
+        return self.device_id if isinstance(self.device_id, list) else [self.device_id]
 
-    def unused(self) -> list[str]:
-        return [] if self.device_id in (self.card, [self.card]) else ["device_id (past the first card)"]
+    @property
+    def card(self) -> int:
+        """The first of them."""
+        return self.cards[0] if self.cards else 0
 
 
 class DirectConfig(Section):

@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, NoReturn
@@ -43,7 +43,7 @@ def python_module(name: str) -> list[str]:
 
 
 @asynccontextmanager
-async def spawn(command: Sequence[str]) -> AsyncIterator[Child]:
+async def spawn(command: Sequence[str], env: Mapping[str, str] | None = None) -> AsyncIterator[Child]:
     """Run a program that calls `parent_pipes`. It is out of Ctrl-C's reach: leaving the block ends it."""
     flags = 0
     if sys.platform == "win32":
@@ -52,7 +52,7 @@ async def spawn(command: Sequence[str]) -> AsyncIterator[Child]:
         flags = CREATE_NEW_PROCESS_GROUP
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        *command, stdin=pipe, stdout=pipe, start_new_session=True, creationflags=flags
+        *command, stdin=pipe, stdout=pipe, env=env, start_new_session=True, creationflags=flags
     )
     assert process.stdout is not None
     assert process.stdin is not None
@@ -60,7 +60,11 @@ async def spawn(command: Sequence[str]) -> AsyncIterator[Child]:
     try:
         yield child
     finally:
-        await child.end()
+        ending = asyncio.ensure_future(child.end())
+        try:
+            await asyncio.shield(ending)
+        finally:
+            await ending  # even if cancelled just now: whoever waits for this task waits for the memory
 
 
 def parent_pipes() -> tuple[BinaryIO, BinaryIO]:

@@ -27,6 +27,10 @@ def pick_device(options: LoadOptions) -> torch.device:
     return torch.device("mps") if torch.backends.mps.is_available() else CPU
 
 
+def card_count() -> int:
+    return torch.cuda.device_count()
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The program of an engine's process: load one model, then run the worker's tasks on it."""
+"""The program of an engine's process: load one model and run the worker's tasks on it, or only measure."""
 
 import logging
 import os
@@ -14,8 +14,20 @@ from gpupool.errors import GpupoolError
 from gpupool.host.processes import exit_group, parent_pipes
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import Events, Submit
+from gpupool.worker import sizing
 from gpupool.worker.logs import log_to_stderr
-from gpupool.worker.pipe import LENGTH, Command, Load, Loaded, LoadFailed, Reply, pack
+from gpupool.worker.pipe import (
+    LENGTH,
+    Command,
+    Loaded,
+    LoadFailed,
+    MeasureModel,
+    MeasureSpace,
+    Need,
+    Reply,
+    Start,
+    pack,
+)
 
 log = logging.getLogger("gpupool.worker.child")  # `__name__` is "__main__"
 _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
@@ -23,31 +35,38 @@ _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 
 class EngineHost:
     _engine: BaseEngine  # set before the worker hears `Loaded`, and so before any command
+    measure_space = staticmethod(sizing.measure_space)
+    measure_model = staticmethod(sizing.measure_model)
 
     def __init__(self) -> None:
         self._from_worker, self._to_worker = parent_pipes()
         self._writing = threading.Lock()
 
     def run(self, make_engine: Callable[[dict[str, Any]], BaseEngine]) -> None:
-        load = msgspec.msgpack.decode(self._read(), type=Load)
-        log_to_stderr(load.log_level)
+        start = msgspec.msgpack.decode(self._read(), type=Start)
+        errand = start.errand
+        log_to_stderr(start.log_level)
         threading.excepthook = _crash
         # It reads during the load as well, since the end of the pipe tells of the worker's death.
         threading.Thread(target=self._obey, name="commands", daemon=True).start()
         try:
-            self._engine = make_engine(load.keys)
-            self._engine.load_model()
-            self._send(Loaded(self._engine.describe()))
+            if isinstance(errand, MeasureSpace):
+                self._send(self.measure_space(errand.cards, errand.max_memory_gb))
+            elif isinstance(errand, MeasureModel):
+                self._send(Need(self.measure_model(errand.keys, errand.space)))
+            else:
+                self._engine = make_engine(errand.keys)
+                self._engine.load_model()
+                self._send(Loaded(self._engine.describe()))
+                with suppress(Exception):  # an engine logs its own breakdown
+                    self._engine.wait()
         except GpupoolError as error:
             self._send(LoadFailed(str(error)))
         except Exception as error:
             log.debug("The load failed", exc_info=True)
             cause = " ".join(f"{type(error).__name__}: {error}".split())
-            hint = "Set GPU_LOG_LEVEL=debug to see where."
-            self._send(LoadFailed(f"Cannot load {load.keys['model_id']} ({cause}). {hint}"))
-        else:
-            with suppress(Exception):  # an engine logs its own breakdown
-                self._engine.wait()
+            subject = "a model" if isinstance(errand, MeasureSpace) else errand.keys["model_id"]
+            self._send(LoadFailed(f"Cannot load {subject} ({cause}). Set GPU_LOG_LEVEL=debug to see where."))
         os._exit(1)
 
     def _obey(self) -> None:

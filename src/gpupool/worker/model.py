@@ -1,140 +1,129 @@
-"""A model that a worker serves: its engine's process is kept running, and watched for progress."""
+"""A model that a worker serves: its state, and its engine's process, which is restarted if it fails."""
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 from msgspec.structs import replace
 
 from gpupool.errors import ModelError
-from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
-from gpupool.protocol.frames import ModelStatus, Submit
+from gpupool.protocol.events import Event, Failed, TaskError
+from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.tasks import Lane, Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.engine_process import EngineProcess, load_engine
-from gpupool.worker.pipe import Cancel
-from gpupool.worker.watchdog import Watchdog
+from gpupool.worker.workload import Workload
 
 log = logging.getLogger(__name__)
 
+BATCHES_ADMITTED = 8  # in each lane, a model takes this many times the tasks that it can step together
 _MAX_RESTART_BEATS = 60
-_CRASHED = Failed("engine_error", "The engine stopped in the middle of the request. It is being restarted.")
-
-
-class _Running:
-    """A task inside the engine."""
-
-    def __init__(self, task: Task) -> None:
-        self.attempt = task.attempt
-        self.events = 0
-        self.tokens = 0  # about how many the engine would have to prefill, were it preempted now
 
 
 class Model:
     def __init__(
         self,
         keys: Mapping[str, Any],
-        program: Sequence[str],
         timing: Timing,
         on_events: Callable[[list[Event]], None],
-        on_change: Callable[[], None],
+        on_change: Callable[["Model"], None],
     ) -> None:
-        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "loading")
+        self.keys = keys
+        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle")
         self.name = self.status.names[0]
-        self._keys = keys
-        self._program = program
+        self.work = Workload(lambda command: None, on_events, timing)  # each run has its own
+        self.loaded_at = self.used_at = self.used_live_at = -math.inf  # by the monotonic clock
         self._timing = timing
         self._on_events = on_events
         self._on_change = on_change
         self._process: EngineProcess | None = None
-        self._running: dict[str, _Running] = {}
-        self._watchdog = Watchdog(timing)
-        self._restart_beats = 0  # grows while each run fails before a task has finished
-        self._first_load = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    async def loaded(self) -> EngineInfo:
-        """Wait for the first load. Raises `ModelError`."""
-        await self._first_load.wait()
-        if self.status.info is None:
+    async def loaded(self) -> EngineInfo | None:
+        """Wait for the load in hand. None if there is none, or it is called off. Raises `ModelError`."""
+        while self.status.state == "loading":
+            self._changed.clear()
+            await self._changed.wait()
+        if self.status.state == "failed":
             raise ModelError(self.status.problem)
-        return self.status.info
+        return self.status.info if self.status.state == "ready" else None
 
-    async def run(self, turn: asyncio.Lock) -> None:
-        """Keep the model loaded. It gives up only if it never was.
+    async def serve(self, keys: Mapping[str, Any], program: Sequence[str], turn: asyncio.Lock) -> NoReturn:
+        """Keep the model loaded until cancelled. Raises `ModelError` only if it never was.
 
         Loads take `turn`, since each sizes itself by the memory that is free.
         """
+        restart_beats = 0  # grows while each run fails before a task has finished
         while True:
             try:
-                await self._run_once(turn)
+                await self._run_once(keys, program, turn)
+                restart_beats = 0 if self.work.finished_any else restart_beats
             except ModelError as error:
-                self._report(replace(self.status, state="failed", problem=str(error)))
                 if self.status.info is None:
-                    return
+                    raise
                 log.error("%s", error)
-            await asyncio.sleep(self._restart_beats * self._timing.beat)
-            self._restart_beats = min(2 * self._restart_beats or 1, _MAX_RESTART_BEATS)
+                self.report("failed", str(error))
+            await asyncio.sleep(restart_beats * self._timing.beat)
+            restart_beats = min(2 * restart_beats or 1, _MAX_RESTART_BEATS)
 
-    def submit(self, task: Task) -> None:
-        """Raises `TaskError`."""
-        if self._process is None:
-            raise TaskError("unavailable", f"{self.name} is not loaded now. Try again.")
+    def check_room(self, lane: Lane) -> None:
+        """Raises `TaskError` if it cannot take a task now."""
+        if self._process is None or self.status.state != "ready":
+            raise TaskError("declined", f"{self.name} is not loaded now. Try again.")
         if self._process.backed_up:
             raise TaskError("overloaded", f"{self.name} has too much input waiting. Try again.")
-        if earlier := self._running.get(task.id):
-            self.cancel(task.id, earlier.attempt)
-        self._running[task.id] = _Running(task)
-        self._process.send(Submit(task))
+        if self.work.lanes[lane] >= (room := BATCHES_ADMITTED * self._process.info.max_batch):
+            raise TaskError("overloaded", f"{self.name} already has {room} requests in hand. Try again.")
 
-    def cancel(self, task_id: str, attempt: int) -> None:
-        running = self._running.get(task_id)
-        if self._process and running and running.attempt == attempt:
-            del self._running[task_id]
-            self._process.send(Cancel(task_id))
+    def submit(self, task: Task) -> None:
+        self.work.add(task)
+        self.note_use()
+
+    def note_use(self) -> None:
+        if self.work.lanes.total():
+            self.used_at = time.monotonic()
+        if self.work.lanes["live"]:
+            self.used_live_at = self.used_at
+
+    def hand_over(self, reason: str) -> None:
+        """End its tasks, for another engine to go on with. Its own is about to be stopped."""
+        self.work.close(Failed("interrupted", reason))
 
     def beat(self) -> None:
-        """Kill an engine that has work and has long made no progress."""
-        if self._process and self._watchdog.beat([running.tokens for running in self._running.values()]):
+        self.note_use()
+        if self._process and self.work.beat():
             log.error("The engine of %s has stopped making progress", self.name)
             self._process.kill()
+            self._lose_engine()  # not when it is gone: a process can take long to die in a hung driver
 
-    async def _run_once(self, turn: asyncio.Lock) -> None:
+    def report(
+        self, state: Literal["idle", "loading", "ready", "failed"], problem: str | None = None
+    ) -> None:
+        if (state, problem) != (self.status.state, self.status.problem):
+            self.status = replace(self.status, state=state, problem=problem)
+            self._changed.set()
+            self._on_change(self)
+
+    async def _run_once(self, keys: Mapping[str, Any], program: Sequence[str], turn: asyncio.Lock) -> None:
         async with AsyncExitStack() as stack:
             async with turn:
-                process = await stack.enter_async_context(load_engine(self._program, self._keys))
-            self._process = process
-            self._watchdog.reset()
-            self._report(replace(self.status, state="ready", info=process.info, problem=None))
-            ending = await process.relay(self._deliver)
-        log.error("The engine of %s stopped (%s). Restarting it", self.name, ending)
-        self._process = None
-        self._report(replace(self.status, state="loading"))  # first, so that a client's retry waits
-        lost, self._running = self._running, {}
-        self._on_events([Event(task, each.attempt, each.events, _CRASHED) for task, each in lost.items()])
+                process = await stack.enter_async_context(load_engine(program, keys))
+            self._process, self.loaded_at = process, time.monotonic()
+            self.work = Workload(process.send, self._on_events, self._timing)
+            self.status = replace(self.status, info=process.info)
+            try:
+                self.report("ready")
+                await process.relay(self.work.hear)
+            finally:
+                self._process = None
+            self._lose_engine()
+            log.error("The engine of %s stopped (%s). Restarting it", self.name, await process.end())
 
-    def _deliver(self, events: list[Event]) -> None:
-        wanted = []
-        for event in events:
-            running = self._running.get(event.task)
-            if running is None or running.attempt != event.attempt:
-                continue  # it was in the pipe when its task was cancelled
-            wanted.append(event)
-            running.events += 1
-            if isinstance(event.body, Accepted):
-                running.tokens = max(map(len, event.body.prompts), default=0)
-            elif isinstance(event.body, Output):
-                running.tokens += 1
-                self._watchdog.reset()
-                if event.body.last:
-                    self._restart_beats = 0
-            if event.final:
-                del self._running[event.task]
-        self._on_events(wanted)
-
-    def _report(self, status: ModelStatus) -> None:
-        self.status = status
-        self._first_load.set()
-        self._on_change()
+    def _lose_engine(self) -> None:
+        self.report("loading")  # first, so that the tasks are not sent straight back
+        self.work.crashed()

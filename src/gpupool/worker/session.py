@@ -1,36 +1,33 @@
 """A worker's tasks during one connection to its server: admission, credits and acknowledgements."""
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+import asyncio
+from typing import Literal
 
 from gpupool.protocol.events import Event, Failed, TaskError
-from gpupool.protocol.frames import AttemptId, Credit, Events, Standing, Submit, ToWorker
+from gpupool.protocol.frames import AttemptId, Credit, Events, Load, Standing, Submit, ToWorker
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.transport.pieces import PAYLOAD_BYTES, TOKENS
-from gpupool.worker.model import Model
+from gpupool.worker.desk import Desk
 from gpupool.worker.outflow import Outflow
 
-BATCHES_ADMITTED = 8  # a model takes this many times the tasks that it can step together
+_MOST_HELD = 16_384  # attempts, with those that have ended but are not yet read or acknowledged
 _ENDED_KEPT = 4096
 
 
-class _Held(NamedTuple):
-    model: Model
-    outflow: Outflow
-
-
 class Session:
-    def __init__(self, link: Link[ToWorker], models: Mapping[str, Model], timing: Timing) -> None:
+    def __init__(self, link: Link[ToWorker], desk: Desk, timing: Timing) -> None:
         self.link = link
-        self._models = models
+        self._desk = desk
         self._patience = timing.beats(timing.unread)
-        self._held: dict[AttemptId, _Held] = {}
-        self._admitted: Counter[str] = Counter()  # held attempts, by model
+        self._held: dict[AttemptId, Outflow] = {}
         self._ended: dict[AttemptId, None] = {}  # oldest first. A `Release` can overtake its `Submit`
+        self._released = asyncio.Event()
 
     def handle(self, frame: ToWorker) -> None:
+        if isinstance(frame, Load):
+            self._desk.load(frame.model, frame.lane)
+            return
         attempt = frame.attempt
         held = self._held.get(attempt)
         if isinstance(frame, Submit):
@@ -40,7 +37,7 @@ class Session:
             self._end(attempt)
         elif held:
             self._tell(attempt, "held")
-            self._send(held.outflow.grant(frame.limit))
+            self._send(held.grant(frame.limit))
         else:
             self._tell(attempt, "ended" if attempt in self._ended else "unknown")
 
@@ -49,45 +46,44 @@ class Session:
         due = []
         for event in events:
             if held := self._held.get((event.task, event.attempt)):
-                due += held.outflow.add(event)
+                due += held.add(event)
         self._send(due)
 
     def beat(self) -> None:
-        for attempt in [attempt for attempt, held in self._held.items() if held.outflow.abandoned]:
+        for attempt in [attempt for attempt, held in self._held.items() if held.abandoned]:
             self._end(attempt)
         due = []
         for attempt, held in self._held.items():
             if not self.link.is_sending(attempt):  # the wait starts when the link has done its part
-                due += held.outflow.beat()
+                due += held.beat()
         self._send(due)
 
+    async def emptied(self) -> None:
+        """Wait until the server has acknowledged the end of every task."""
+        while self._held:
+            self._released.clear()
+            await self._released.wait()
+
     def close(self) -> None:
-        for attempt, held in self._held.items():
-            held.model.cancel(*attempt)
+        held, self._held = self._held, {}
+        for attempt in held:
+            self._desk.cancel(*attempt)
+        self._released.set()
 
     def _admit(self, submit: Submit) -> None:
         try:
-            model = self._model_with_room(submit.task.model)
-            model.submit(submit.task)
+            if len(self._held) >= _MOST_HELD:
+                raise TaskError("overloaded", "The machine has too many answers waiting. Try again.")
+            self._desk.submit(submit.task, self.deliver)
         except TaskError as refusal:  # not kept: if this is lost, the server asks again
             self.link.send(encode(Events([Event(*submit.attempt, 0, refusal.failure)])))
         else:
-            self._held[submit.attempt] = _Held(model, Outflow(submit.attempt, self._patience))
-            self._admitted[model.name] += 1
-
-    def _model_with_room(self, name: str) -> Model:
-        model = self._models.get(name)
-        if model is None or model.status.info is None:
-            raise TaskError("unavailable", "The model is not loaded on its worker. Try again.")
-        room = BATCHES_ADMITTED * model.status.info.max_batch
-        if self._admitted[name] >= room:
-            raise TaskError("overloaded", f"{name} already has {room} requests in hand. Try again.")
-        return model
+            self._held[submit.attempt] = Outflow(submit.attempt, self._patience)
 
     def _end(self, attempt: AttemptId) -> None:
-        if held := self._held.pop(attempt, None):
-            held.model.cancel(*attempt)
-            self._admitted[held.model.name] -= 1
+        if self._held.pop(attempt, None):
+            self._desk.cancel(*attempt)
+            self._released.set()
         self._ended[attempt] = None
         if len(self._ended) > _ENDED_KEPT:
             del self._ended[next(iter(self._ended))]
@@ -102,7 +98,7 @@ class Session:
         for event in events:
             attempt = event.task, event.attempt
             if isinstance(event.body, Failed):  # the engine is still at work on a task that has timed out
-                self._held[attempt].model.cancel(*attempt)
+                self._desk.cancel(*attempt)
             if self.link.is_sending(attempt):  # it must not overtake the task's earlier events
                 apart.append(event)
             else:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpupool.errors import GpupoolError
 from gpupool.host.processes import exit_group, parent_pipes, python_module, spawn
+from gpupool.worker.engine_process import engine_environment
 
 
 class Machine(Struct, frozen=True):
@@ -19,7 +20,7 @@ class Machine(Struct, frozen=True):
 
 async def survey_machine(device_id: int, max_memory_gb: float | None) -> Machine:
     question = msgspec.json.encode((device_id, max_memory_gb)).decode()
-    async with spawn([*python_module(__name__), question]) as child:
+    async with spawn([*python_module(__name__), question], engine_environment()) as child:
         reply = await child.reader.read()
         if not reply:
             raise GpupoolError(

@@ -1,104 +1,218 @@
-"""A worker: its models, and the outbound link that offers them to a server."""
+"""A worker: it lends its models to a server for as long as its owner's rules allow."""
 
 import asyncio
 import logging
-import random
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NoReturn
 
-import msgspec
-
+from gpupool.config import WorkerConfig
+from gpupool.config.datadir import DataDir
 from gpupool.host.processes import python_module
-from gpupool.protocol.events import Event
-from gpupool.protocol.frames import LINK_PATH, Status, ToWorker
+from gpupool.protocol.frames import Direct, Hardware, Lending, Status, ToWorker
 from gpupool.protocol.timing import Timing
-from gpupool.transport.dial import dial
-from gpupool.transport.link import Link, VersionMismatch, encode
-from gpupool.transport.pieces import LinkError
+from gpupool.transport.link import Link, encode
+from gpupool.worker.control import LocalModel, LocalStatus, Request, is_paused, serve_control
+from gpupool.worker.desk import Desk
+from gpupool.worker.hardware import describe_hardware
+from gpupool.worker.lookout import Lookout
 from gpupool.worker.model import Model
+from gpupool.worker.named import named_models
+from gpupool.worker.rules import Observed, offer, why_not_lending
 from gpupool.worker.session import Session
+from gpupool.worker.shelf import Shelf
+from gpupool.worker.uplink import Uplink
 
 log = logging.getLogger(__name__)
 
 ENGINE_PROGRAM = tuple(python_module("gpupool.worker.child"))
-_FRAMES: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-_LONGEST_RETRY = 30.0  # seconds
-
-
-@dataclass(frozen=True)
-class Uplink:
-    """How a worker reaches its server."""
-
-    url: str
-    token: str = field(repr=False)
-    direct: bool  # ignore the proxy variables
-    first_retry: float  # seconds before a lost link is tried again
-    report_interval: float  # seconds between reports of a status that has not changed
+_STARTING = "it is starting"
+_STOPPING = "it is shutting down"
+_FREE_WITHIN = 5.0  # seconds
+_LAST_WORDS = 1.0  # seconds for the server to hear of the tasks that a stopping worker hands over
+_AFTERGLOW = 3.0  # seconds for which the driver's figures may still show our own work
 
 
 class Worker:
     def __init__(
-        self, name: str, region: str, uplink: Uplink, timing: Timing, program: Sequence[str] = ENGINE_PROGRAM
+        self,
+        config: WorkerConfig,
+        data: DataDir,
+        uplink: Uplink,
+        timing: Timing,
+        program: Sequence[str] = ENGINE_PROGRAM,
+        clock: Callable[[], float] = time.time,
     ) -> None:
-        self._name = name
-        self._region = region
+        rules = config.load_control
+        self.direct: Direct | None = None
+        self._config = config
+        self._data = data
         self._uplink = uplink
         self._timing = timing
-        self._program = program
-        self._models: dict[str, Model] = {}
-        self._loading = asyncio.Lock()
+        self._clock = clock
+        self._boot = secrets.token_hex(8)
+        self._hardware: Hardware | None = None
+        self._lookout = Lookout(rules.yield_to, rules.yield_when_busy, config.gpu.cards)
+        self._shelf = Shelf(config.gpu, timing, program)
+        self._lacking: list[Model] = []  # named, but of a type or backend that this version cannot run
+        self._paused = False
+        self._pause_unstored = False
+        self._why_not: str | None = _STARTING
+        self._lending = asyncio.Event()
+        self._stop = asyncio.Event()
         self._session: Session | None = None
-        self._group = asyncio.TaskGroup()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._sent = self._received = 0  # bytes, on earlier links
+        self._held_back: set[Model] = set()
+        self.desk = Desk(self._shelf, rules, timing, self._decide)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Stay linked to the server. Leaving ends every engine's process."""
-        async with self._group:
-            self._tasks += [self._group.create_task(work) for work in (self._stay_linked(), self._beat())]
-            yield
-            for task in self._tasks:
-                task.cancel()
+    async def running(self, stop: asyncio.Event | None = None) -> AsyncIterator[None]:
+        """Lend until the block is left or `stop` is set, as the owner's "stop" request does."""
+        self._stop = stop or self._stop
+        await asyncio.to_thread(self._lookout.start)
+        self._hardware = describe_hardware(self._lookout.cards)
+        async with serve_control(self._data, self._obey), asyncio.TaskGroup() as group:
+            link = self._uplink.stay_linked(self._serve, self._timing)
+            chores = (self._shelf.run(), link, self._beat(), self._look(), self._heed_stop())
+            tasks = [group.create_task(chore) for chore in chores]
+            self._check_pause()
+            try:
+                yield
+            finally:
+                self._stop.set()
+                self._decide()
+                await self._freed()
+                if self._session:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._session.emptied(), _LAST_WORDS)
+                for task in tasks:
+                    task.cancel()
 
     def add(self, keys: Mapping[str, Any]) -> Model:
-        """Start loading a model, from its engine keys. Its alias, or else its id, must be new here."""
-        model = Model(keys, self._program, self._timing, self._deliver, self._report)
-        self._models[model.name] = model
-        self._tasks.append(self._group.create_task(model.run(self._loading)))
+        """Serve a model, from its engine keys. Its alias, or else its id, must be new here."""
+        model = self._model({**keys, "storage_ledger": str(self._data.path)})
+        self._shelf.add(model)
         self._report()
         return model
 
+    def add_named(self) -> list[Model]:
+        """Serve what the settings name. Those that this version cannot run have failed already."""
+        models = []
+        for keys, problem in named_models(self._config):
+            models.append(self._model(keys) if problem else self.add(keys))
+            if problem:
+                self._lacking.append(models[-1])
+                models[-1].report("failed", problem)
+        return models
+
     def discard(self, model: Model) -> None:
         """Stop listing a model that could not be loaded."""
-        del self._models[model.name]
+        del self._shelf.models[model.name]
         self._report()
 
-    async def _stay_linked(self) -> NoReturn:
-        uplink = self._uplink
-        wait = uplink.first_retry
-        while True:
-            try:
-                async with dial(uplink.url + LINK_PATH, uplink.token, direct=uplink.direct) as socket:
-                    link = Link(socket, _FRAMES, self._timing)
-                    await link.greet(ours="worker", theirs="server")
-                    wait = uplink.first_retry
-                    await self._serve(link)
-            except VersionMismatch:
-                raise
-            except LinkError as error:
-                log.warning("No link to the server (%s). Trying again", error)
-            await asyncio.sleep(wait * random.uniform(0.5, 1.0))  # a restarted server is not stampeded
-            wait = max(wait, min(2 * wait, _LONGEST_RETRY))
+    async def until_lending(self) -> None:
+        await self._lending.wait()
+
+    def status(self) -> Status:
+        config = self._config
+        if self._why_not is None:
+            lending = offer(config.load_control, config.zone, self._clock())
+        else:
+            lending = Lending("draining" if self._why_not is _STOPPING else "paused", self._why_not)
+        return Status(
+            config.name,
+            config.region,
+            tuple(model.status for model in self._models()),
+            lending,
+            self._boot,
+            self._hardware,
+            config.country,
+            config.city,
+            self.direct,
+        )
+
+    def _models(self) -> list[Model]:
+        return [*self._shelf.models.values(), *self._lacking]
+
+    def _model(self, keys: Mapping[str, Any]) -> Model:
+        return Model(keys, self._timing, self.desk.deliver, self._model_changed)
+
+    def _model_changed(self, model: Model) -> None:
+        seats, info = self._config.load_control.max_concurrent_jobs, model.status.info
+        if seats and info and seats < info.max_batch and model not in self._held_back:
+            self._held_back.add(model)
+            log.warning(
+                "load_control.max_concurrent_jobs is %d, which holds batching back: %s could run %d at once",
+                seats,
+                model.name,
+                info.max_batch,
+            )
+        self._report()
+
+    def _decide(self) -> str | None:
+        """Start or end lending, as the rules say now, and give the reason for not lending."""
+        config, lookout = self._config, self._lookout
+        seen = Observed(self._paused, lookout.rival, lookout.pressure.busy)
+        reason = why_not_lending(config.load_control, config.zone, self._clock(), seen)
+        before, self._why_not = self._why_not, _STOPPING if self._stop.is_set() else reason
+        if self._why_not == before:
+            return before
+        if self._why_not is None:
+            if before is not _STARTING:
+                log.info("Lending again")
+            self._lending.set()
+            self._shelf.open()
+            self._report()
+        else:
+            if self._why_not is not _STOPPING:
+                log.info("Not lending this machine: %s", self._why_not)
+            self._lending.clear()
+            self._report()  # first, so that the tasks are not sent straight back
+            self._shelf.close(f"The machine stopped lending: {self._why_not}.")
+        return self._why_not
+
+    def _check_pause(self) -> None:
+        self._paused = self._pause_unstored or is_paused(self._data)
+        self._decide()
+
+    async def _obey(self, request: Request) -> LocalStatus:
+        if request == "stop":
+            self._stop.set()
+        elif request != "status":
+            self._pause_unstored = request == "pause" and not is_paused(self._data)
+        self._check_pause()
+        if request == "pause":
+            await self._freed()
+        link, rest = self._session and self._session.link, self.desk.quota.rest(time.monotonic())
+        return LocalStatus(
+            name=self._config.name,
+            pid=os.getpid(),
+            lending=self.status().lending,
+            resting=rest and rest.message,
+            linked=link is not None,
+            models=tuple(LocalModel(model.status, dict(+model.work.lanes)) for model in self._models()),
+            processes=sum(not task.done() for task in self._shelf.processes),
+            tasks_finished=self.desk.finished,
+            sent_bytes=self._sent + (link.sent_bytes if link else 0),
+            received_bytes=self._received + (link.received_bytes if link else 0),
+        )
+
+    async def _freed(self) -> None:
+        if processes := self._shelf.processes:
+            await asyncio.wait(processes, timeout=_FREE_WITHIN)
 
     async def _serve(self, link: Link[ToWorker]) -> None:
-        self._session = session = Session(link, self._models, self._timing)
+        self._session = session = Session(link, self.desk, self._timing)
         try:
             self._report()
             await link.run(session.handle)
         finally:
             self._session = None
+            self._sent += link.sent_bytes
+            self._received += link.received_bytes
             session.close()
 
     async def _beat(self) -> NoReturn:
@@ -106,18 +220,29 @@ class Worker:
         while True:
             await asyncio.sleep(self._timing.beat)
             beats += 1
-            if beats % self._timing.beats(self._uplink.report_interval) == 0:
+            self._check_pause()
+            if beats % self._timing.beats(self._config.heartbeat_interval) == 0:
                 self._report()
-            for model in self._models.values():
-                model.beat()
+            self._shelf.beat()
             if self._session:
                 self._session.beat()
 
-    def _deliver(self, events: list[Event]) -> None:
-        if self._session:
-            self._session.deliver(events)
+    async def _look(self) -> NoReturn:
+        """Apart from the beat, which a slow driver must not hold up."""
+        while True:
+            await asyncio.sleep(self._timing.beat)
+            recently = time.monotonic() - _AFTERGLOW
+            working = any(
+                model.status.state == "loading" or max(model.used_at, model.loaded_at) > recently
+                for model in self._shelf.models.values()
+            )
+            await asyncio.to_thread(self._lookout.look, working)
+            self._decide()
+
+    async def _heed_stop(self) -> None:
+        await self._stop.wait()
+        self._decide()
 
     def _report(self) -> None:
         if self._session:
-            models = tuple(model.status for model in self._models.values())
-            self._session.link.send(encode(Status(self._name, self._region, models)))
+            self._session.link.send(encode(self.status()))
