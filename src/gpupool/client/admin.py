@@ -17,6 +17,7 @@ from gpupool.protocol.keys import (
     NewKey,
     UsageRow,
 )
+from gpupool.protocol.pool import RegionQueue, WorkerView
 
 
 class AdminCalls(Base):
@@ -51,6 +52,14 @@ class AdminCalls(Base):
             InviteRequest(guest) if expires_in_seconds is None else InviteRequest(guest, expires_in_seconds)
         )
         return await self._server.request("POST", "/api/v1/invites", Invite, body=request)
+
+    async def workers(self) -> list[WorkerView]:
+        """Every machine of the pool, offline ones too."""
+        return await self._server.request("GET", "/api/v1/workers", list[WorkerView])
+
+    async def queue(self) -> list[RegionQueue]:
+        """What runs and what waits, by region."""
+        return await self._server.request("GET", "/api/v1/queue", list[RegionQueue])
 
     async def revoke_worker(self, worker_id: str) -> Enrolled:
         """Put a machine out of the pool."""

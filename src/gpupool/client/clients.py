@@ -79,6 +79,8 @@ class Client:
     keys = _blocking(AsyncClient.keys)
     revoke_key = _blocking(AsyncClient.revoke_key)
     create_invite = _blocking(AsyncClient.create_invite)
+    workers = _blocking(AsyncClient.workers)
+    queue = _blocking(AsyncClient.queue)
     revoke_worker = _blocking(AsyncClient.revoke_worker)
     usage = _blocking(AsyncClient.usage)
     audit_log = _blocking(AsyncClient.audit_log)
