@@ -94,7 +94,11 @@ def welcome(server: Server, rows: Sequence[str], model: str | None = None) -> st
     if getproxies():
         curl += ["--noproxy", "*"]
     if certificate := site.certificate:
-        rows += [f"Cert:    {certificate.file}", f"Pin:     {certificate.pin}"]
+        if certificate.self_signed:
+            rows += [
+                f"Cert:    {certificate.file}",
+                f"Pin:     {certificate.pin} (GPUPOOL_PIN, for commands on other machines)",
+            ]
         # The key is checked in place of the name, which need not be this machine's own.
         digest = base64.b64encode(base64.urlsafe_b64decode(certificate.pin + "=")).decode()
         curl += ["--insecure", "--pinnedpubkey", f"sha256//{digest}"]

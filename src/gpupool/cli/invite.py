@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpupool.cli.options import AsJson, DataFolder
+from gpupool.cli.options import ApiKey, AsJson, DataFolder
 
 System = Literal["linux", "macos", "windows"]
 
@@ -29,15 +29,16 @@ def invite(
         System | None, typer.Option("--os", case_sensitive=False, help="Of the machine. Default: this one's.")
     ] = None,
     as_json: AsJson = False,
+    api_key: ApiKey = None,
     data_dir: DataFolder = None,
 ) -> None:
     """Print the command that joins one machine to the pool."""
-    import json
     import os
     import time
 
     import msgspec
 
+    from gpupool.cli.display import print_json
     from gpupool.cli.lifetime import say
     from gpupool.cli.terminal import tell
     from gpupool.client import Client
@@ -45,7 +46,7 @@ def invite(
     from gpupool.protocol.enrolment import shareable_mirror
     from gpupool.transport.url import reach
 
-    with Client(data_dir=data_dir) as client:
+    with Client(api_key=api_key, data_dir=data_dir) as client:
         made = client.create_invite(guest=guest)
     windows = system == "windows" if system else sys.platform == "win32"
     mirror = shareable_mirror(os.environ.get("HF_ENDPOINT", "")) or made.hf_endpoint
@@ -55,7 +56,7 @@ def invite(
     warning = _WARNINGS.get(reach(made.url), "").format(url=made.url) or None
 
     if as_json:
-        print(json.dumps(msgspec.structs.asdict(made) | {"command": command, "warning": warning}, indent=2))
+        print_json(msgspec.structs.asdict(made) | {"command": command, "warning": warning})
     else:
         until = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(made.expires_at))
         tell('The machine needs gpupool. In a clone of it, run `python -m pip install ".[worker]"`.')

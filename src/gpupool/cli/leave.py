@@ -49,4 +49,6 @@ def leave(
             if identity is None or identity.token != member.token:
                 tell("Remove worker_id and token from your settings too")
         if purge:
+            forget_identity(data)
+            control.forget(data)
             say(f"Deleted {spell_bytes(storage.purge(data.path))} of downloads, and the worker's state.")

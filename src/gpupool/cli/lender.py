@@ -13,7 +13,6 @@ from gpupool.config.datadir import DataDir
 from gpupool.config.loading import warn_of_unused
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
-from gpupool.worker.direct import serve_direct
 from gpupool.worker.identity import read_identity
 from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.membership import accept_invite, membership
@@ -70,7 +69,7 @@ async def lending(
     """A running worker that has no models yet."""
     warn_of_unused(config)
     worker = Worker(config, data, uplink, timing, ENGINE_PROGRAM)
-    async with serve_direct(worker, config, worker_id), worker.running(stop):
+    async with worker.running(stop):
         yield worker
 
 

@@ -1,6 +1,7 @@
 """A server and one worker in one process, joined by the real link."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 from gpupool.cli.first_models import load_first_models, model_rows
 from gpupool.cli.hosting import Hosting, drain, hosted, welcome
@@ -30,7 +31,8 @@ def run_local_pool(config: WorkerConfig, hosting: Hosting, data: DataDir) -> Non
 
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         timing = Timing()
-        async with hosted(hosting, data, timing) as server:
+        async with hosted(hosting, data, timing) as server, AsyncExitStack() as stack:
+            stack.enter_context(data.claim("worker"))
             remote = Remote(server.site.url, server.site.pin, direct=True)
             uplink = Uplink(remote, server.enrolment.trust(_WORKER_ID), config.poll_interval)
             dismissed = asyncio.Event()  # not `stop`, since the worker has to outlast the draining

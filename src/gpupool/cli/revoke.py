@@ -4,25 +4,23 @@ from typing import Annotated
 
 import typer
 
-from gpupool.cli.options import AsJson, DataFolder
+from gpupool.cli.options import ApiKey, AsJson, DataFolder
 from gpupool.errors import GpupoolError
 
 
 def revoke(
     worker: Annotated[str, typer.Argument(help="Its id or its name, as `gpupool status` lists them.")],
     as_json: AsJson = False,
+    api_key: ApiKey = None,
     data_dir: DataFolder = None,
 ) -> None:
     """Close a worker's link, and refuse it from now on."""
-    import json
-
-    import msgspec
-
+    from gpupool.cli.display import print_json
     from gpupool.cli.lifetime import say
     from gpupool.client import Client
     from gpupool.protocol.enrolment import WORKER_ID
 
-    with Client(data_dir=data_dir) as client:
+    with Client(api_key=api_key, data_dir=data_dir) as client:
         # A worker chooses its own name, so a name never outranks an id.
         ids = [worker] if WORKER_ID.fullmatch(worker) else []
         ids = ids or [each.id for each in client.workers() if worker in (each.id, each.name)]
@@ -32,6 +30,6 @@ def revoke(
             raise GpupoolError(f"{len(ids)} workers have that name. Give one of their ids: {', '.join(ids)}")
         revoked = client.revoke_worker(ids[0])
     if as_json:
-        print(json.dumps(msgspec.structs.asdict(revoked), indent=2))
+        print_json(revoked)
     else:
         say(f"Revoked {revoked.id}" + (f" ({revoked.name!r})." if revoked.name else "."))

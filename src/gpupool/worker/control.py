@@ -67,6 +67,12 @@ def request(data: DataDir, command: Request) -> LocalStatus | None:
     return status
 
 
+def forget(data: DataDir) -> None:
+    """Delete this module's files, once no worker runs."""
+    for name in (_PAUSED, _ADDRESS, f"{_ADDRESS}.lock"):
+        data.remove(name)
+
+
 @asynccontextmanager
 async def serve_control(
     data: DataDir, obey: Callable[[Request], Awaitable[LocalStatus]]
