@@ -16,6 +16,7 @@ from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
 from gpupool.hub import fetch_model, weights_id
+from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.models import EngineInfo
 from gpupool.protocol.tasks import Task
@@ -44,7 +45,7 @@ class LLMEngine(LLMBaseEngine):
         with self._loading:
             if self.loaded:
                 return
-            keys, options = self._keys, self._load_options()
+            keys, options, ledger = self._keys, self._load_options(), self._keys.storage_ledger
             folder = fetch_model(
                 self.config["model_id"],
                 revision=keys.revision,
@@ -52,6 +53,7 @@ class LLMEngine(LLMBaseEngine):
                 allow_pickle=True,  # the owner named this model, and torch reads only weights from it
                 allow_code=keys.trust_remote_code,
                 max_weight_bytes=weight_budget(options),
+                storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
             )
             self._loop = self._build_loop(folder, options)
             self.device = self._loop.runner.info.device
@@ -117,7 +119,7 @@ class LLMEngine(LLMBaseEngine):
         return LoadOptions(
             device_id=keys.device_id,
             dtype=keys.dtype,
-            quantization=keys.quantization,
+            quantization=keys.native_quantization,
             context=keys.context,
             max_memory_bytes=gigabytes(keys.max_memory_gb),
             kv_cache_bytes=gigabytes(keys.kv_cache_gb),
