@@ -95,11 +95,13 @@ def test_tokens_are_never_guessed(server):
         run(server)
 
 
-def test_one_failure_among_sixteen_fails_the_run(server):
+def test_a_round_with_a_broken_answer_never_counts(server):
     def script(request):
         first = next((r for r in server.requests if r["max_tokens"] == 64), None)
         return [chunk("w")] if request is first else server.obey(request)
 
     server.script = script
+    assert "batch: the server broke off 1 round(s), which were run anew" in run(server).notes
+    server.script = lambda request: [chunk("w")] if request["max_tokens"] == 64 else server.obey(request)
     with pytest.raises(EndpointError, match="broke off"):
         run(server)
