@@ -8,7 +8,7 @@ from fastapi import WebSocket
 from openai.types import Model
 from websockets.asyncio.client import connect
 
-from gpupool.api.auth import CurrentCaller
+from gpupool.api.auth import AdminCaller, CurrentCaller
 from tests.api.scripted import KEY, MODEL
 from tests.api.wire import error_of, raw_post
 
@@ -20,6 +20,10 @@ def app(app):
     @app.get("/api/v1/whoami")
     async def whoami(caller: CurrentCaller, times: int = 1):
         return caller.key_id * times
+
+    @app.get("/api/v1/secrets")
+    async def secrets(_: AdminCaller, times: int):
+        return "for the admin"
 
     @app.get("/v1/broken")
     async def broken():
@@ -59,6 +63,10 @@ async def test_either_header_gives_an_added_route_its_caller(stranger):
         {"Authorization": "Bearer unused", "X-API-Key": KEY},
     ):
         assert (await stranger.get("/api/v1/whoami", headers=headers)).json() == "key-1"
+
+
+async def test_an_admins_route_refuses_another_key_before_it_reads_the_request(http):
+    assert error_of(await http.get("/api/v1/secrets"), 403)["code"] == "forbidden"
 
 
 async def test_the_key_is_checked_before_the_body_arrives(url):

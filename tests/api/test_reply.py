@@ -21,6 +21,15 @@ STATUSES = {
     "overloaded": 503,
     "unavailable": 503,
     "timeout": 504,
+    "forbidden": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "rate_limited": 429,
+    "budget_exceeded": 429,
+    "storage_full": 507,
+    "declined": 503,
+    "interrupted": 503,
+    "engine_crashed": 500,
 }
 LOST = TaskError("unavailable", "The worker was lost.")
 
@@ -35,7 +44,15 @@ async def test_a_refusal_gets_its_status_before_any_stream_header(http, service,
         error = error_of(response, STATUSES[code])
         assert (error["code"], error["param"]) == (code, "messages")
         assert error["message"] == "8193 tokens, but 8192 fit."
-        assert ("retry-after" in response.headers) == (response.status_code == 503)
+        assert ("retry-after" in response.headers) == (response.status_code == 503 or code == "rate_limited")
+
+
+async def test_any_failure_can_name_its_wait_in_whole_seconds(http, service):
+    cases = [(code, 6.2, "7") for code in get_args(ErrorCode)]
+    odd = {0: "1", -3: "1", float("nan"): "1", float("inf"): "86400"}
+    for code, wait, header in [*cases, *(("declined", *case) for case in odd.items())]:
+        service.admission = (TaskError(code, "Not now.", retry_after=wait),)
+        assert (await http.post(PATH, json=CHAT)).headers["retry-after"] == header
 
 
 async def test_the_sdk_does_not_repeat_a_request_that_broke_the_engine(sdk, service):

@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import Connection, insert, select, update
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy import Connection, select, update
 
 from gpupool.protocol.events import TaskError
 from gpupool.server.store.database import Database
 from gpupool.server.store.schema import api_keys, usage
+from gpupool.server.store.upsert import upsert
+
+COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
 
 class Account(NamedTuple):
@@ -77,29 +78,14 @@ class Ledger:
 
 def _write(connection: Connection, batch: dict[Account, Amounts], tokens: Counter[str]) -> dict[str, int]:
     """Rows are taken in order, so that servers which share a database cannot deadlock."""
-    _add_usage(connection, sorted(batch.items()))
+    new = upsert(connection, usage)
+    sums = {count: usage.c[count] + new.excluded[count] for count in COUNTS}
+    rows = [account._asdict() | amounts._asdict() for account, amounts in sorted(batch.items())]
+    connection.execute(new.on_conflict_do_update(index_elements=Account._fields, set_=sums), rows)
     for key_id, count in sorted(tokens.items()):
         key = update(api_keys).where(api_keys.c.id == key_id)
         connection.execute(key.values(tokens_used=api_keys.c.tokens_used + count))
     return _spent(connection)
-
-
-def _add_usage(connection: Connection, rows: Iterable[tuple[Account, Amounts]]) -> None:
-    for account, amounts in rows:
-        increase = (
-            update(usage)
-            .filter_by(**account._asdict())
-            .values(
-                requests=usage.c.requests + amounts.requests,
-                prompt_tokens=usage.c.prompt_tokens + amounts.prompt_tokens,
-                completion_tokens=usage.c.completion_tokens + amounts.completion_tokens,
-            )
-        )
-        if not connection.execute(increase).rowcount:
-            try:
-                connection.execute(insert(usage), account._asdict() | amounts._asdict())
-            except IntegrityError as error:
-                raise TaskError("unavailable", "Another server wrote the same usage row first.") from error
 
 
 def _spent(connection: Connection) -> dict[str, int]:

@@ -14,12 +14,11 @@ from gpupool.api.service import Caller, ModelCard
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.tasks import Task
 from gpupool.server.bus import Presence
-from gpupool.server.dispatch import Dispatcher
+from gpupool.server.dispatch import Dispatcher, Stream
 from gpupool.server.keys.ledger import Account, Amounts, Ledger
 from gpupool.server.keys.registry import Key, Keys
 from gpupool.server.keys.rules import Rate, permits
 from gpupool.server.store.database import Database
-from gpupool.server.stream import Stream
 from gpupool.server.terms import LIVE, Terms
 
 INTERVAL = 2.0  # seconds between batches of usage, and between readings of the keys
@@ -65,12 +64,12 @@ class Meter:
 
     async def admit(self, caller: Caller, model: str | None) -> None:
         """Charges one request for work that runs later or elsewhere, or raises `TaskError`."""
-        self._charge(await self._check(caller, model))
+        self._charge(await self.check(caller, model))
 
     @asynccontextmanager
     async def run(self, task: Task, caller: Caller, terms: Terms = LIVE) -> AsyncIterator[Stream]:
         """Jobs and batch lines spend the budget, but take neither a slot nor a share of the rate."""
-        key = await self._check(caller, task.model)
+        key = await self.check(caller, task.model)
         slots = int(terms.lane == "live")
         if slots:
             self._check_slots(key)
@@ -94,7 +93,8 @@ class Meter:
             async with asyncio.timeout(_SETTLE_SECONDS):
                 await self._ledger.flush()
 
-    async def _check(self, caller: Caller, model: str | None) -> Key:
+    async def check(self, caller: Caller, model: str | None) -> Key:
+        """Charges nothing. Raises `TaskError` unless the key is in force, with the model and tokens left."""
         key = await self._keys.key(caller.key_id)
         if key is None:
             raise TaskError("forbidden", "The key has expired or been revoked. Ask the admin for a new one.")
@@ -128,7 +128,7 @@ class Meter:
     def _record(self, caller: Caller, stream: Stream, first: Presence) -> None:
         """The request and its prompt go to the worker that began the answer, and each token to its maker."""
         minute = int(time.time()) // 60 * 60
-        account = Account(minute, caller.key_id, caller.user or "", _storable(stream.model), first.worker)
+        account = Account(minute, caller.key_id, caller.user or "", _model_id(stream), first.worker)
         names = {each.worker: _storable(each.status.name) for each in (first, stream.worker)}
         self._ledger.add(account, Amounts(names[first.worker], 1, _prompt_tokens(stream)))
         for worker, tokens in stream.shares.items():
@@ -167,6 +167,12 @@ class Meter:
 
 def _prompt_tokens(stream: Stream) -> int:
     return sum(map(len, stream.accepted.prompts))
+
+
+def _model_id(stream: Stream) -> str:
+    """Not its alias, which may differ from worker to worker."""
+    ids = (each.model for each in stream.worker.status.models if each.names[0] == stream.model)
+    return _storable(next(ids, stream.model))
 
 
 def _storable(name: str) -> str:

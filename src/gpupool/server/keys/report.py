@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from gpupool.protocol.keys import Dimension, UsageRow
+from gpupool.server.keys.ledger import COUNTS
 from gpupool.server.keys.registry import ADMIN
 from gpupool.server.store.schema import api_keys, usage
 
@@ -21,7 +22,6 @@ _COLUMNS: dict[Dimension, dict[str, ColumnElement[Any]]] = {
     "model": {"model": usage.c.model},
     "lender": {"worker_id": usage.c.worker_id, "worker_name": func.max(usage.c.worker_name)},
 }
-_COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -32,7 +32,7 @@ def totals(
     labels = _labels(by)
     groups = [next(iter(columns.values())) for dimension, columns in _COLUMNS.items() if dimension in by]
     query = (
-        select(*labels.values(), *(func.sum(usage.c[count]) for count in _COUNTS))
+        select(*labels.values(), *(func.sum(usage.c[count]) for count in COUNTS))
         .select_from(usage.outerjoin(api_keys, api_keys.c.id == usage.c.key_id))
         .group_by(*groups)
         .order_by(*groups)
@@ -54,7 +54,7 @@ def totals(
 
 
 def as_csv(rows: Sequence[UsageRow], by: Collection[Dimension]) -> bytes:
-    fields = [*_labels(by), *_COUNTS, "total_tokens"]
+    fields = [*_labels(by), *COUNTS, "total_tokens"]
     sheet = io.StringIO()
     writer = csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(fields)

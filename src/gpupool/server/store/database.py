@@ -1,6 +1,7 @@
 """Opens the server's database, and runs transactions on it away from the event loop."""
 
 import asyncio
+import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable
@@ -103,8 +104,10 @@ def _engine(text: str | URL) -> Engine:
         raise DatabaseError(f"The database's URL cannot be read. {_FORMS}") from None
     if backend not in ("sqlite", "postgresql") or is_async:
         raise DatabaseError(f"gpupool cannot use a {url.drivername} database. {_FORMS}")
-    if backend == "sqlite" and (url.database in (None, "", ":memory:") or url.host or url.query):
-        raise DatabaseError(f"An SQLite URL must name a file, and nothing else. {_FORMS}")
+    if backend == "sqlite":
+        if not url.database or url.database == ":memory:" or url.host or url.query:
+            raise DatabaseError(f"An SQLite URL must name a file, and nothing else. {_FORMS}")
+        url = url.set(database=os.path.expanduser(url.database))  # noqa: PTH111 (Path's raises on ~nobody)
     try:
         # Parameters are hidden because an error would otherwise put a job's prompt in the log.
         return create_engine(url, hide_parameters=True, pool_size=2 * _THREADS, pool_pre_ping=True)

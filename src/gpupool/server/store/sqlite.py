@@ -37,7 +37,9 @@ def is_sound(connection: Connection) -> bool:
 
 def adopt(engine: Engine) -> None:
     """The settings that change the file itself, for once it is known to be ours."""
-    _path(engine).chmod(0o600)  # the log's files take their mode from it
+    for suffix in ("", "-wal", "-shm"):  # the log's files, where made later, take the database's mode
+        with suppress(FileNotFoundError):
+            Path(f"{_path(engine).resolve()}{suffix}").chmod(0o600)
     with engine.connect() as connection:
         connection.connection.cursor().execute("PRAGMA journal_mode = WAL")  # outside any transaction
 
