@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from gpupool.cli.first_models import load_first_models, model_rows
+from gpupool.cli.first_models import load_first_models, model_rows, waiting_rows
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig, load_config
 from gpupool.config.datadir import DataDir
 from gpupool.config.loading import warn_of_unused
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
+from gpupool.worker.direct import serve_direct
 from gpupool.worker.identity import read_identity
 from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.membership import accept_invite, membership
@@ -55,6 +56,7 @@ async def _lend(config: WorkerConfig, data: DataDir, stop: asyncio.Event) -> Non
             f"Worker:  {config.name} ({member.worker_id})",
             f"Server:  {member.remote}",
             *model_rows(models),
+            *waiting_rows(worker),
         ]
         say("\n".join(["", "The worker is ready. Ctrl-C stops it.", "", *rows, ""]))
 
@@ -69,7 +71,7 @@ async def lending(
     """A running worker that has no models yet."""
     warn_of_unused(config)
     worker = Worker(config, data, uplink, timing, ENGINE_PROGRAM)
-    async with worker.running(stop):
+    async with serve_direct(worker, config, worker_id, timing), worker.running(stop):
         yield worker
 
 

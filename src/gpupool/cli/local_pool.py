@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from gpupool.cli.first_models import load_first_models, model_rows
+from gpupool.cli.first_models import chooses_model, load_first_models, model_rows, waiting_rows
 from gpupool.cli.hosting import Hosting, drain, hosted, welcome
 from gpupool.cli.lender import lending, start_logging
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
@@ -22,12 +22,14 @@ def run_local_pool(config: WorkerConfig, hosting: Hosting, data: DataDir) -> Non
     """Serve until Ctrl-C or SIGTERM."""
 
     async def start(server: Server, worker: Worker) -> None:
+        if chooses_model(config) and (rows := waiting_rows(worker)):
+            say(welcome(server, rows))  # the choice may be hours away, and other workers can join meanwhile
         models = await load_first_models(worker, config)
         while not any(
             each.status.models == worker.status().models for each in server.dispatcher.pool.workers
         ):
             await server.dispatcher.changed()
-        say(welcome(server, model_rows(models), models[0].name))
+        say(welcome(server, [*model_rows(models), *waiting_rows(worker)], models[0].name))
 
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         timing = Timing()

@@ -88,6 +88,8 @@ class EngineHost:
             self._send_events([Event(*submit.attempt, 0, failure)])
 
     def _send_events(self, events: Sequence[Event]) -> None:
+        if any(isinstance(each.body, Failed) and each.body.code == "engine_crashed" for each in events):
+            os._exit(1)  # the worker says so instead, once no retry can reach this broken engine
         self._send(Events(list(events)))
 
     def _send(self, reply: Reply) -> None:

@@ -8,7 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from typing import Literal, get_args
 
 import msgspec
@@ -90,19 +90,17 @@ async def serve_control(
         finally:
             writer.close()
 
-    server = await asyncio.start_server(answer, _HOST, 0, limit=1024)
-    lock = _lock(data)
+    data.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = _lock(data)  # it says that the address is in force, so that a stale one is not called
     try:
-        # The lock says that the address is in force, so that a stale one is never called.
+        lock.acquire(timeout=1)  # a request holds it for a moment
+    except Timeout:
+        raise GpupoolError(f"Another worker uses {data.path}. Give each its own --data-dir.") from None
+    with ExitStack() as stack:
+        stack.callback(lock.release)
+        server = stack.enter_context(closing(await asyncio.start_server(answer, _HOST, 0, limit=1024)))
         data.write(_ADDRESS, f"{server.sockets[0].getsockname()[1]} {secret}")
-        try:
-            lock.acquire(timeout=_PATIENCE)  # a request holds it for a moment
-        except Timeout:
-            raise GpupoolError(f"Another worker uses {data.path}. Give each its own --data-dir.") from None
         yield
-    finally:
-        server.close()
-        lock.release()
 
 
 def _lock(data: DataDir) -> FileLock:

@@ -45,6 +45,13 @@ class Desk:
         """The ids of the tasks in hand, the oldest first."""
         return self._seats.keys()
 
+    @property
+    def accepting(self) -> bool:
+        """Whether the owner's rules leave room for a live task now."""
+        taken = sum(seat.task.lane != "batch" for seat in self._seats.values())
+        full = self._limit is not None and taken >= self._limit
+        return not (self._why_not() or self.quota.rest(time.monotonic()) or full)
+
     def submit(self, task: Task, sink: Sink) -> None:
         """Raises `TaskError`. `sink` gets one step's events, for all the tasks that share it, in one call."""
         self._check_lending()

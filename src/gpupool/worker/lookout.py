@@ -4,13 +4,17 @@ import logging
 import os
 import time
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 import psutil
 
-from gpupool.worker.cards import Card, CardError, find_cards, total_use, use_by_others
+from gpupool.worker.cards import Card, CardError, find_cards, total_use, use_by_others, use_by_process
 from gpupool.worker.rules import Pressure, find_rival
 
 log = logging.getLogger(__name__)
+
+
+Activity = Literal["none", "loading", "serving"]  # of our own engines, in the last few seconds
 
 
 class Lookout:
@@ -39,10 +43,14 @@ class Lookout:
                     error,
                 )
             self._measuring = False
-        self.look(working=False)
+        if self._measuring:
+            try:
+                use_by_process(self.cards[0])
+            except CardError as error:
+                self._warn_of_blindness(error)
+        self.look("none")
 
-    def look(self, working: bool) -> None:
-        """`working` is whether our engines may have used the card in the last few seconds."""
+    def look(self, activity: Activity) -> None:
         if not self._yield_to and not self._measuring:
             return
         ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
@@ -53,13 +61,21 @@ class Lookout:
             names = (each["name"] or "" for each in processes if each["status"] != psutil.STATUS_ZOMBIE)
             self.rival = find_rival(self._yield_to, names)
         if self._measuring:
-            self.pressure = self.pressure.after(self._foreign_use(ours, working), time.monotonic())
+            self.pressure = self.pressure.after(self._foreign_use(ours, activity), time.monotonic())
 
-    def _foreign_use(self, ours: Collection[int], working: bool) -> float | None:
+    def _foreign_use(self, ours: Collection[int], activity: Activity) -> float | None:
         try:
-            return use_by_others(self.cards, ours) if working else total_use(self.cards)
+            use = total_use(self.cards) if activity == "none" else use_by_others(self.cards, ours)
         except CardError as error:
-            if not self._warned:
-                log.warning("load_control.yield_when_busy cannot always tell who uses the card (%s)", error)
-            self._warned = True
+            self._warn_of_blindness(error)
             return None
+        if use is None and activity == "serving":  # one that is loading may not have reached the card yet
+            self._warn_of_blindness("the driver does not list its engines, as happens in containers")
+        return use
+
+    def _warn_of_blindness(self, cause: object) -> None:
+        if not self._warned:
+            log.warning(
+                "load_control.yield_when_busy sees other programs only while this worker is idle (%s)", cause
+            )
+        self._warned = True

@@ -38,6 +38,7 @@ class Model:
         self.name = self.status.names[0]
         self.work = Workload(lambda command: None, on_events, timing)  # each run has its own
         self.loaded_at = self.used_at = self.used_live_at = -math.inf  # by the monotonic clock
+        self.announced = False  # a caller of `loaded` has had its answer, so later failures need logging
         self._timing = timing
         self._on_events = on_events
         self._on_change = on_change
@@ -46,9 +47,11 @@ class Model:
 
     async def loaded(self) -> EngineInfo | None:
         """Wait for the load in hand. None if there is none, or it is called off. Raises `ModelError`."""
+        self.announced = False
         while self.status.state == "loading":
             self._changed.clear()
             await self._changed.wait()
+        self.announced = True
         if self.status.state == "failed":
             raise ModelError(self.status.problem)
         return self.status.info if self.status.state == "ready" else None

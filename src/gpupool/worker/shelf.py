@@ -13,6 +13,7 @@ from gpupool.errors import ModelError
 from gpupool.protocol.tasks import Lane
 from gpupool.protocol.timing import Timing
 from gpupool.worker.engine_process import measure_model, measure_space
+from gpupool.worker.lookout import Activity
 from gpupool.worker.model import Model
 from gpupool.worker.placement import Share, Space, Tenant, make_way, place
 from gpupool.worker.workload import URGENCY, turn_seconds
@@ -43,7 +44,7 @@ class Shelf:
         self._space: Space | None = None
         self._needs: dict[Model, int] = {}  # bytes
         self._measured_by = 0.0  # after which the others load without knowing a slow download's size
-        self._measuring: dict[Model | None, asyncio.Task[None]] = {}  # None stands for the space
+        self._measuring: dict[object, asyncio.Task[Any]] = {}  # by what each measures
         self._wants: dict[Model, _Want] = {}  # the oldest first
         self._stays: dict[Model, _Stay] = {}
         self._loading = asyncio.Lock()
@@ -51,9 +52,19 @@ class Shelf:
         self._group = asyncio.TaskGroup()
 
     @property
-    def processes(self) -> list[asyncio.Task[None]]:
+    def processes(self) -> list[asyncio.Task[Any]]:
         """A task for each child process. It is done once that has ended."""
         return [*self._measuring.values(), *(stay.task for stay in self._stays.values())]
+
+    def activity(self, seconds: float) -> Activity:
+        """What the engines may have been doing to the card in the last so many seconds."""
+        recently = time.monotonic() - seconds
+        states = {
+            model.status.state
+            for model in self._stays
+            if model.status.state != "ready" or max(model.used_at, model.loaded_at) > recently
+        }
+        return "serving" if "ready" in states else "loading" if states else "none"
 
     async def run(self) -> NoReturn:
         async with self._group:
@@ -98,6 +109,10 @@ class Shelf:
             model.report("loading")
         self._stirred.set()
 
+    def supervise(self, task: asyncio.Task[Any]) -> None:
+        """Have another's task, which runs a process on the card, cancelled when lending ends."""
+        self._measuring[task] = task
+
     def beat(self) -> None:
         for model in self.models.values():
             model.beat()
@@ -118,7 +133,9 @@ class Shelf:
                 self._drop_want(model)
         if not self._wants:
             return
-        usable = [model for model in self.models.values() if model.status.state != "failed"]
+        usable = [
+            each for each in self.models.values() if each.status.state != "failed" or each in self._stays
+        ]
         if len(usable) == 1 and self._gpu.cards == [self._gpu.card]:
             if not self.processes:
                 self._start(usable[0], None)
@@ -153,7 +170,7 @@ class Shelf:
                 self._load_if_it_fits(model)
                 self._put_out(model, "so that another model can share its memory")
         if not self.processes:
-            self._measuring[None] = self._spawn(self._measure_space())
+            self._measuring[Space] = self._spawn(self._measure_space())
 
     def _share_out(self, usable: list[Model], space: Space, now: float) -> None:
         unknown = [model for model in usable if model not in self._needs]
@@ -189,7 +206,8 @@ class Shelf:
 
     def _tenant(self, model: Model, stay: _Stay, now: float) -> Tenant:
         model.note_use()
-        awaited = stay.asked and model.used_at < model.loaded_at > now - self._timing.silence
+        unused = model.used_at < model.loaded_at
+        awaited = stay.asked and unused and now - model.loaded_at < self._timing.silence
         return Tenant(
             stay.share or Share(self._gpu.card, 0),
             leaving=stay.leave_by is not None or bool(stay.task.cancelling()),
@@ -241,6 +259,8 @@ class Shelf:
 
     def _fail(self, model: Model, error: ModelError) -> None:
         self._wants.pop(model, None)
+        if model.announced:
+            log.error("Going on without %s: %s", model.name, error)
         model.report("failed", str(error))
 
 

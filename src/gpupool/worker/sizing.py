@@ -48,7 +48,7 @@ def measure_model(engine_keys: Mapping[str, Any], space: Space) -> int:
         allow_pickle=True,
         allow_code=keys.trust_remote_code,
         max_weight_bytes=room * (_MOST_SHRINKING if keys.quantization else 1 if keys.dtype == "auto" else 2),
-        storage=keys.storage_ledger and Storage(keys.storage_ledger, storage_cap),
+        storage=Storage(keys.storage_ledger, storage_cap) if keys.storage_ledger else None,
     )
     config = json.loads((folder / "config.json").read_bytes())
     config |= config.get("text_config") or {}

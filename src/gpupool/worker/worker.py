@@ -5,9 +5,9 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
@@ -29,6 +29,7 @@ from gpupool.worker.uplink import Uplink
 log = logging.getLogger(__name__)
 
 ENGINE_PROGRAM = tuple(python_module("gpupool.worker.child"))
+_Result = TypeVar("_Result")
 _STARTING = "it is starting"
 _STOPPING = "it is shutting down"
 _FREE_WITHIN = 5.0  # seconds
@@ -58,7 +59,7 @@ class Worker:
         self._lookout = Lookout(rules.yield_to, rules.yield_when_busy, config.gpu.cards)
         self._shelf = Shelf(config.gpu, timing, program)
         self._lacking: list[Model] = []  # named, but of a type or backend that this version cannot run
-        self._paused = False
+        self._paused: bool | None = None  # None until it runs
         self._pause_unstored = False
         self._why_not: str | None = _STARTING
         self._lending = asyncio.Event()
@@ -114,7 +115,21 @@ class Worker:
         self._report()
 
     async def until_lending(self) -> None:
-        await self._lending.wait()
+        while self._why_not:
+            await self._lending.wait()
+
+    async def while_lending(self, work: Callable[[], Coroutine[Any, Any, _Result]]) -> _Result:
+        """Do something that uses the card. If lending ends first, it is cancelled, and begun again later."""
+        while True:
+            await self.until_lending()
+            task = asyncio.create_task(work())
+            self._shelf.supervise(task)
+            try:
+                await asyncio.wait([task])
+            finally:
+                task.cancel()
+            if not task.cancelled():
+                return task.result()
 
     def status(self) -> Status:
         config = self._config
@@ -154,6 +169,8 @@ class Worker:
 
     def _decide(self) -> str | None:
         """Start or end lending, as the rules say now, and give the reason for not lending."""
+        if self._paused is None:
+            return _STARTING
         config, lookout = self._config, self._lookout
         seen = Observed(self._paused, lookout.rival, lookout.pressure.busy)
         reason = why_not_lending(config.load_control, config.zone, self._clock(), seen)
@@ -191,7 +208,7 @@ class Worker:
             name=self._config.name,
             pid=os.getpid(),
             lending=self.status().lending,
-            resting=rest and rest.message,
+            resting=rest.message if rest else None,
             linked=link is not None,
             models=tuple(LocalModel(model.status, dict(+model.work.lanes)) for model in self._models()),
             processes=sum(not task.done() for task in self._shelf.processes),
@@ -231,12 +248,7 @@ class Worker:
         """Apart from the beat, which a slow driver must not hold up."""
         while True:
             await asyncio.sleep(self._timing.beat)
-            recently = time.monotonic() - _AFTERGLOW
-            working = any(
-                model.status.state == "loading" or max(model.used_at, model.loaded_at) > recently
-                for model in self._shelf.models.values()
-            )
-            await asyncio.to_thread(self._lookout.look, working)
+            await asyncio.to_thread(self._lookout.look, self._shelf.activity(_AFTERGLOW))
             self._decide()
 
     async def _heed_stop(self) -> None:

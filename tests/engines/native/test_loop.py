@@ -116,7 +116,7 @@ def test_when_the_loop_dies_every_task_fails_and_the_host_hears(engine, runner):
     with pytest.raises(ZeroDivisionError):
         engine.wait()
     for failure in (*(sink.answer(task).last for task in tasks), run(engine).last):
-        assert failure.code == "engine_error"
+        assert failure.code == "engine_crashed"
         assert "ZeroDivisionError" in failure.message
     assert (engine.loaded, runner.closed) == (False, True)
 

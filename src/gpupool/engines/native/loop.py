@@ -100,7 +100,7 @@ class StepLoop:
             self.error = error
         with self._lock:
             if self.error is not None:
-                self._refusal = Failed("engine_error", f"The engine broke down: {_cause(self.error)}")
+                self._refusal = Failed("engine_crashed", f"The engine broke down: {_cause(self.error)}")
             refusal, runs = self._refusal, list(self._runs.values())
         assert refusal is not None
         try:
