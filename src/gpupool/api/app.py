@@ -1,21 +1,24 @@
 """Assembles the application: routes, the credential check, CORS and error replies."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpupool.api.auth import RequireCredential
-from gpupool.api.errors import HANDLERS
+from gpupool.api.errors import HANDLERS, json_response
 from gpupool.api.openai.routes import openai_routes
 from gpupool.api.openapi import complete_spec
 from gpupool.api.service import TaskService
 from gpupool.protocol.limits import Limits
 
 
-def create_app(service: TaskService, limits: Limits | None = None) -> FastAPI:
+def create_app(
+    service: TaskService, limits: Limits | None = None, health: Callable[[], object] | None = None
+) -> FastAPI:
     """HTTP routes that are added later need a credential too. `limits` defaults to the environment's."""
     app = _App(
         title="gpupool",
@@ -29,8 +32,8 @@ def create_app(service: TaskService, limits: Limits | None = None) -> FastAPI:
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "healthy"}
+    async def get_health() -> Response:
+        return json_response(health() if health else {"status": "healthy"})
 
     return app
 

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpupool.api.errors import error_response
-from gpupool.api.service import Caller, TaskService
+from gpupool.api.service import Caller, CredentialError, TaskService
 from gpupool.protocol.events import TaskError
 
 MAX_LABEL = 256  # characters in a request's user or region
@@ -74,11 +74,15 @@ class RequireCredential:
         if scope["type"] != "http" or is_public(scope["method"], scope["path"]):
             return await self._app(scope, receive, send)
         offered = credentials(Headers(scope=scope))
+        cause = "The API key is not valid on this server." if offered else "The request has no API key."
         for credential in offered:
-            if caller := await self._service.authenticate(credential):
+            try:
+                caller = await self._service.authenticate(credential)
+            except CredentialError as error:
+                caller, cause = None, str(error)
+            if caller:
                 scope.setdefault("state", {})["caller"] = caller
                 return await self._app(scope, receive, send)
-        cause = "The API key is not valid on this server." if offered else "The request has no API key."
         refusal = error_response(
             401, f"{cause} {_HOW}", "invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
         )

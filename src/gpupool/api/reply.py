@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from gpupool.api.errors import json_response
@@ -15,6 +16,8 @@ from gpupool.api.generation import Generation
 from gpupool.api.service import Caller, TaskService, TaskStream
 from gpupool.protocol.events import Delta, Output, TaskError
 from gpupool.protocol.tasks import GenerateTask
+
+T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 10.0  # no silence lasts twice this; proxies commonly give up at 60
 
@@ -64,9 +67,9 @@ class GenerationReply(Response):
         # The reply ends only after the task's context is left: its end looks like a hang-up to `receive`.
         if self._streamed:
             events = _EventStream(send)
-            await _race(self._stream(events), _hang_up(receive), events.keep_alive())
+            await race(self._stream(events), hang_up(receive), events.keep_alive())
         else:
-            await _race(self._whole(scope, receive, send), _hang_up(receive))
+            await race(self._whole(scope, receive, send), hang_up(receive))
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._service.run(self._task, self._caller) as stream:
@@ -128,12 +131,25 @@ def _route_header(stream: TaskStream) -> dict[str, str]:
     return {"X-Gpupool-Route": ",".join(quote(name, safe="") for name in stream.route)}
 
 
-async def _hang_up(receive: Receive) -> None:
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """What `work` gives. It is cancelled if the client hangs up. Read the request's body first."""
+    results: list[T] = []
+
+    async def finish() -> None:
+        results.append(await work)
+
+    await race(finish(), hang_up(request.receive))
+    if not results:
+        raise ClientDisconnect
+    return results[0]
+
+
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-async def _race(*runners: Coroutine[Any, Any, None]) -> None:
+async def race(*runners: Coroutine[Any, Any, None]) -> None:
     """Runs until one ends, then cancels the rest and waits for them. A failure is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

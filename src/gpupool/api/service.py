@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from gpupool.errors import GpupoolError
 from gpupool.protocol.events import Accepted, Output
 from gpupool.protocol.tasks import Task
 
@@ -26,6 +27,10 @@ class ModelCard:
     id: str
     created: int  # Unix seconds
     max_model_len: int
+
+
+class CredentialError(GpupoolError):
+    """Raised by `authenticate` in place of None, where its holder should hear why."""
 
 
 class TaskStream(Protocol):

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from gpupool.cli.options import AsJson
+from gpupool.cli.options import AsJson, group
 from gpupool.cli.terminal import inert
 
 _WIDEST_VALUE = 40  # a longer one pushes only its own source aside
 
-config = typer.Typer(help="See a worker's settings.", rich_markup_mode=None)
+config = group("See a worker's settings.")
 
 
 @config.command()

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpupool.errors import GpupoolError
+from gpupool.protocol.frames import ModelStatus, Status
 
 NEAREST_PATH = "/api/v1/jobs/direct/nearest"
 TICKET_SECONDS = 300
@@ -112,6 +113,16 @@ def read_ticket(text: str, secret: bytes, worker_id: str, now: float) -> Ticket:
     if ticket.expires_at > now + TICKET_SECONDS + _SKEW_SECONDS:
         raise TicketError("This worker's clock is far behind the server's, so it cannot honour tickets.")
     return ticket
+
+
+def usable_models(status: Status, allowed: frozenset[str] | None) -> list[ModelStatus]:
+    """The models that a worker can run for a ticket with these `models`."""
+    return [
+        model
+        for model in status.models
+        if model.state != "failed"
+        and (allowed is None or allowed & {name.casefold() for name in model.names})
+    ]
 
 
 def url_reach(url: str) -> Literal["machine", "network"] | None:

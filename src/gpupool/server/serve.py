@@ -10,6 +10,7 @@ from gpupool.config.datadir import DataDir
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import Bus
+from gpupool.server.direct import direct_routes
 from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
 from gpupool.server.keys import Keys, Meter, key_routes
@@ -54,6 +55,7 @@ async def serve(
             door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),
             enrolment_routes(enrolment, dispatcher.pool, site, limits),
             key_routes(keys, meter, db, limits),
+            direct_routes(dispatcher, keys, meter),
         ):
             app.include_router(router)
 

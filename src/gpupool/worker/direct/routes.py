@@ -1,0 +1,112 @@
+"""A worker's direct application: OpenAI's routes, and `/health`, `/status` and `/inference`."""
+
+import asyncio
+import time
+from uuid import uuid4
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+
+from gpupool.api import create_app
+from gpupool.api.auth import CurrentCaller
+from gpupool.api.body import read_json
+from gpupool.api.errors import json_response
+from gpupool.api.generation import Generation
+from gpupool.api.openapi import request_body
+from gpupool.api.reply import while_connected
+from gpupool.api.service import Caller
+from gpupool.protocol.events import ErrorCode, Failed, TaskError
+from gpupool.protocol.frames import Status
+from gpupool.protocol.jobs import (
+    DEFAULT_TIMEOUT_SECONDS,
+    JOB_TYPES,
+    LLMResult,
+    job_type,
+    llm_result,
+    llm_task,
+)
+from gpupool.protocol.limits import Limits
+from gpupool.protocol.tasks import Task
+from gpupool.protocol.tickets import (
+    Activity,
+    Card,
+    DirectHealth,
+    DirectStatus,
+    GPUInfo,
+    InferenceReply,
+    InferenceRequest,
+)
+from gpupool.worker.direct.service import DirectService
+
+# The engine's own verdicts on a job. Any other failure says that the worker did not take or keep it.
+_VERDICTS: frozenset[ErrorCode] = frozenset(
+    {"invalid_request", "context_length_exceeded", "engine_error", "engine_crashed", "timeout"}
+)
+
+
+def direct_app(service: DirectService, offered: list[str], limits: Limits) -> FastAPI:
+    """`offered` are the task types in the owner's settings."""
+    desk = service.worker.desk
+    types = tuple(kind for kind in offered if kind in JOB_TYPES)
+
+    def activity() -> Activity:
+        return "busy" if desk.running else "idle"
+
+    app = create_app(service, limits, lambda: DirectHealth("healthy", service.worker_id, activity(), types))
+
+    @app.get("/status")
+    async def status(caller: CurrentCaller) -> Response:
+        now = service.worker.status()
+        accepting = bool(service.usable(caller)) and desk.accepting
+        current = next(iter(desk.running), None)
+        return json_response(
+            DirectStatus(
+                service.worker_id, activity(), types, current, len(desk.running), _gpus(now), accepting
+            )
+        )
+
+    @app.post("/inference", openapi_extra=request_body(InferenceRequest))
+    async def inference(request: Request, caller: CurrentCaller) -> Response:
+        """Runs one job at once. It is not stored, and ends if its client hangs up."""
+        body = await read_json(request, InferenceRequest, limits)
+        if job_type(body.type) not in types:
+            raise TaskError(
+                "invalid_request", f"This worker's owner does not offer {body.type} jobs.", "type"
+            )
+        default = _only_model(service, caller) if body.params.get("model") is None else None
+        task = llm_task(body.params, uuid4().hex, caller.key_id, limits, default)
+        seconds = body.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+        began = time.monotonic()
+        outcome = await while_connected(request, _outcome(service, task, caller, seconds))
+        elapsed = round(1000 * (time.monotonic() - began))
+        if isinstance(outcome, Failed):
+            return json_response(InferenceReply(False, None, outcome.message, outcome.code, elapsed))
+        return json_response(InferenceReply(True, msgspec.to_builtins(outcome), None, None, elapsed))
+
+    return app
+
+
+async def _outcome(service: DirectService, task: Task, caller: Caller, seconds: float) -> LLMResult | Failed:
+    try:
+        async with asyncio.timeout(seconds), service.run(task, caller) as stream:
+            return llm_result(stream.accepted, [each async for each in Generation(task, stream).outputs()])
+    except TimeoutError:
+        return Failed("timeout", f"The job did not end in {seconds:g} s. Raise timeout_seconds.")
+    except TaskError as error:
+        if error.failure.code not in _VERDICTS:
+            raise
+        return error.failure
+
+
+def _only_model(service: DirectService, caller: Caller) -> str:
+    names = [model.names[0] for model in service.usable(caller)]
+    if not names:
+        raise TaskError("unavailable", "This worker has no model for this key now. Ask the server.")
+    if len(names) > 1:
+        raise TaskError("invalid_request", f"Name a `model` in the params: {', '.join(names)}.", "model")
+    return names[0]
+
+
+def _gpus(status: Status) -> GPUInfo:
+    cards = status.hardware.cards if status.hardware else ()
+    return GPUInfo(len(cards), tuple(Card(name, round(size / 2**30, 1)) for name, size in cards))

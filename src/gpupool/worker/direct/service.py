@@ -1,0 +1,91 @@
+"""A worker's `TaskService`: checks tickets and the owner's key, and brings tasks to the desk."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpupool.api.service import Caller, CredentialError, ModelCard
+from gpupool.protocol.events import TaskError
+from gpupool.protocol.frames import ModelStatus
+from gpupool.protocol.tasks import Task
+from gpupool.protocol.tickets import TICKET_PREFIX, TicketError, read_ticket, usable_models
+from gpupool.protocol.timing import Timing
+from gpupool.worker.direct.stream import DirectStream
+from gpupool.worker.worker import Worker
+
+_OWNER = Caller("owner")  # no key of a server has this id, so the owner's prefix cache is apart
+
+
+class DirectService:
+    def __init__(self, worker: Worker, worker_id: str, owner_key: str | None, timing: Timing) -> None:
+        self.worker = worker
+        self.worker_id = worker_id
+        self.secret = secrets.token_bytes(32)  # never stored, so a restart ends every ticket
+        self._owner_key = owner_key
+        self._timing = timing
+        self._started = int(time.time())
+        self._streams: set[DirectStream] = set()
+
+    async def authenticate(self, credential: str) -> Caller | None:
+        if self._owner_key and credential.isascii() and hmac.compare_digest(credential, self._owner_key):
+            return _OWNER
+        if not credential.startswith(TICKET_PREFIX):
+            raise CredentialError("A worker takes only a ticket from its server, or its own direct.api_key.")
+        try:
+            ticket = read_ticket(credential, self.secret, self.worker_id, time.time())
+        except TicketError as error:
+            raise CredentialError(f"{error} Ask the server for another.") from None
+        return Caller(ticket.key_id, models=ticket.models)
+
+    def usable(self, caller: Caller) -> list[ModelStatus]:
+        return usable_models(self.worker.status(), caller.models)
+
+    async def models(self, caller: Caller) -> Sequence[ModelCard]:
+        cards = {
+            name.casefold(): ModelCard(name, self._started, model.info.context)
+            for model in self.usable(caller)
+            if model.info
+            for name in model.names
+        }
+        return list(cards.values())
+
+    @asynccontextmanager
+    async def run(self, task: Task, caller: Caller) -> AsyncIterator[DirectStream]:
+        desk = self.worker.desk
+        task = replace(task, model=await desk.wait_for(self._permitted(task.model, caller)))
+        cancel = partial(desk.cancel, task.id, task.attempt)
+        stream = DirectStream(
+            task, self.worker.status().name, self._timing.beats(self._timing.unread), cancel
+        )
+        desk.submit(task, stream.deliver)
+        self._streams.add(stream)
+        try:
+            await stream.open()
+            yield stream
+        finally:
+            self._streams.remove(stream)
+            cancel()
+
+    async def watch(self) -> NoReturn:
+        """End the tasks whose clients have stopped reading."""
+        while True:
+            await asyncio.sleep(self._timing.beat)
+            for stream in self._streams:
+                stream.beat()
+
+    def _permitted(self, name: str, caller: Caller) -> str:
+        """Settled before the desk hears of it, since asking for a model can put out another."""
+        if caller.models is None or name.casefold() in caller.models:
+            return name
+        for model in self.usable(caller):
+            if name.casefold() in map(str.casefold, model.names):
+                return model.names[0]
+        message = f"This key may not use the model {name[:200]!r}. GET /v1/models lists those that it may."
+        raise TaskError("forbidden", message, "model")
