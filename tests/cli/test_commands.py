@@ -32,12 +32,12 @@ def gpupool(*args, stdin=b""):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
-def start(*args, stdin=subprocess.DEVNULL):
+def start(*args, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE):
     return subprocess.Popen(
         [*COMMAND, *args],
         stdin=stdin,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         # A suite that runs in the background would pass on its deafness to Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )

@@ -7,7 +7,7 @@ from typing import ClassVar, TypedDict, TypeVar
 from gpupool.client.address import certificate_pin, find_address
 from gpupool.client.direct import DirectCalls
 from gpupool.client.session import Session
-from gpupool.client.wire import AsyncWire, Connect
+from gpupool.client.wire import AsyncWire, Wire
 from gpupool.config import ConfigError
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
 
 
 class Base:
-    _connect: ClassVar[Connect] = AsyncWire
+    _wire: ClassVar[type[Wire]] = AsyncWire
 
     def __init__(
         self,
@@ -48,10 +48,9 @@ class Base:
         if certificate is not None:
             pin = certificate_pin(Path(certificate))
         address = find_address(url, api_key, None if data_dir is None else Path(data_dir), pin)
-        connect = type(self)._connect
         self.url = address.root
-        self._server = Session(address, connect(address), timeout, max_retries)
-        self._direct = DirectCalls(self._server, connect)
+        self._server = Session(address, self._wire(address), timeout, max_retries)
+        self._direct = DirectCalls(self._server)
 
     async def request(self, method: str, path: str, reply: type[T], *, body: object = None) -> T:
         """Call a route that has no method here. Its JSON is read as `reply`, such as `dict` or a struct."""

@@ -91,9 +91,8 @@ class BatchCalls(Base):
             _BATCHES,
             Batch,
             body=BatchRequest(file_id, endpoint, metadata=dict(metadata) if metadata else None),
-            headers={"Idempotency-Key": idempotency_key or uuid.uuid4().hex},
+            idempotency_key=idempotency_key or uuid.uuid4().hex,
             seconds=max(self._server.timeout, _CHECK_SECONDS),
-            repeatable=True,
         )
         if batch.errors and (errors := batch.errors.data):
             more = f" `gpupool batch show {batch.id}` lists more faults." if errors[1:] else ""

@@ -25,7 +25,7 @@ class AsyncClient(JobCalls, BatchCalls, AdminCalls):
 
 
 class _OverBlockingWires(AsyncClient):
-    _connect = BlockingWire
+    _wire = BlockingWire
 
 
 def _blocking(

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpupool.client.address import Address, api_url
-from gpupool.client.errors import JobFailedError, RefusedError, RequestError
+from gpupool.client.errors import JobFailedError, RefusedError, RequestError, WaitTimeoutError
 from gpupool.client.session import Session
-from gpupool.client.wire import Connect, Wire
+from gpupool.client.waiting import Deadline
+from gpupool.client.wire import Wire
 from gpupool.protocol.jobs import DEFAULT_TIMEOUT_SECONDS, JobRequest
 from gpupool.protocol.tickets import NEAREST_PATH, InferenceReply, InferenceRequest, Nearest, url_reach
 
@@ -28,9 +29,8 @@ class _Lead:
 
 
 class DirectCalls:
-    def __init__(self, server: Session, connect: Connect) -> None:
+    def __init__(self, server: Session) -> None:
         self._server = server
-        self._connect = connect
         self._leads: dict[_Need, _Lead] = {}
         self._wires: dict[str, Wire] = {}  # by the worker's URL
 
@@ -39,21 +39,23 @@ class DirectCalls:
             "GET",
             NEAREST_PATH,
             Nearest,
-            query={"job_type": job_type, "model": model},
-            headers={"X-Gpupool-Region": region},
+            query={"job_type": job_type, "model": model, "region": region},
             retry=False,
         )
 
-    async def run(self, job: JobRequest, seconds: float) -> dict[str, Any] | None:
-        """The job's result, or None if the server should be asked instead. Waits `seconds` at most."""
+    async def run(self, job: JobRequest, deadline: Deadline) -> dict[str, Any] | None:
+        """The job's result, or None if the server should be asked instead."""
         model = job.params.get("model")
         need = job.type, None if model is None else str(model), job.region
         try:
             worker = await self._worker(need)
             if worker is None or (job.allow_cross_region is False and job.region != worker.region):
                 return None
-            reply = await self._call(worker, job, seconds)
+            reply = await self._call(worker, job, deadline)
         except RequestError as error:
+            if not deadline.left:
+                message = f"The direct call has not ended within {deadline.seconds:g} s, and is dropped."
+                raise WaitTimeoutError(message) from error
             log.info("A direct call goes through the server instead: %s", error)
             if isinstance(error, RefusedError):
                 self._leads.pop(need, None)
@@ -82,11 +84,11 @@ class DirectCalls:
             lead = self._leads[need] = _Lead(worker, time.monotonic() + worker.expires_in / 2)
         return lead.worker
 
-    async def _call(self, worker: Nearest, job: JobRequest, seconds: float) -> InferenceReply:
+    async def _call(self, worker: Nearest, job: JobRequest, deadline: Deadline) -> InferenceReply:
         address = Address(api_url(f"{worker.direct_url}/v1"))
         if worker.direct_url not in self._wires:
-            self._wires[worker.direct_url] = self._connect(address)
-        seconds = min(seconds, (job.timeout_seconds or DEFAULT_TIMEOUT_SECONDS) + _GRACE_SECONDS)
+            self._wires[worker.direct_url] = type(self._server.wire)(address)
+        seconds = deadline.allow((job.timeout_seconds or DEFAULT_TIMEOUT_SECONDS) + _GRACE_SECONDS)
         session = Session(replace(address, key=worker.ticket), self._wires[worker.direct_url], seconds, 0)
         body = InferenceRequest(job.type, job.params, job.timeout_seconds)
         return await session.request("POST", "/inference", InferenceReply, body=body)

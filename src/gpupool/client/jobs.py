@@ -7,7 +7,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 import msgspec
 
 from gpupool.client.base import Base
-from gpupool.client.errors import JobFailedError, WaitTimeoutError
+from gpupool.client.errors import JobFailedError
 from gpupool.client.session import segment
 from gpupool.client.waiting import Deadline, until_ended
 from gpupool.protocol.jobs import Job, JobList, JobRequest, JobStatus, LLMResult
@@ -84,11 +84,8 @@ class JobCalls(Base):
         """Submit a job, wait for it, and give its result. With `direct`, first try the nearest worker."""
         deadline = Deadline(timeout)
         request = _request(job_type, params, priority, region, allow_cross_region, timeout_seconds)
-        if direct:
-            if (result := await self._direct.run(request, deadline.left)) is not None:
-                return result
-            if not deadline.left:
-                raise WaitTimeoutError(f"The direct call has not ended within {timeout:g} s, and is dropped.")
+        if direct and (result := await self._direct.run(request, deadline)) is not None:
+            return result
         job = await self._submit(request, idempotency_key)
         return result_of(await self._wait(job.job_id, deadline, None))
 
@@ -147,8 +144,8 @@ class JobCalls(Base):
             raise self._server.foreign(error) from None
 
     async def _submit(self, request: JobRequest, idempotency_key: str | None) -> Job:
-        headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
-        return await self._server.request("POST", _JOBS, Job, body=request, headers=headers, repeatable=True)
+        once = idempotency_key or uuid.uuid4().hex
+        return await self._server.request("POST", _JOBS, Job, body=request, idempotency_key=once)
 
     async def _wait(self, job_id: str, deadline: Deadline, progress: Callable[[Job], object] | None) -> Job:
         server, path = self._server, f"{_JOBS}/{segment(job_id)}"

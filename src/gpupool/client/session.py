@@ -1,12 +1,14 @@
 """Requests to one server: typed replies, errors that name the cause, and retries where they are safe."""
 
+import json
 import random
 import ssl
+import string
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar, cast
 from urllib.parse import quote
 
 import httpx2
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _LONGEST_ID = 256
+_PAGE_ITEMS = 100
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _LONGEST_RETRY_AFTER = 60  # a caller would rather hear of a longer wait than sit through it
 _NOT_DONE = (429, 503)  # the server turned the request away
@@ -41,7 +44,7 @@ def segment(name: str) -> str:
     """`name` as one part of a path, so that no id can lead to another route."""
     if not name.strip(".") or "/" in name or len(name) > _LONGEST_ID:
         raise RequestError(f"{name!r:.80} is not an id: copy one from the reply that made it")
-    return _quote(name)
+    return quote(name, errors="backslashreplace")
 
 
 def pause_after(error: RequestError, failures: int) -> float:
@@ -67,33 +70,35 @@ class Session:
         query: Mapping[str, str | float | None] | None = None,
         form: Mapping[str, str] | None = None,
         file: tuple[str, IO[bytes]] | None = None,
-        headers: Mapping[str, str | None] | None = None,
+        idempotency_key: str | None = None,
         seconds: float | None = None,
         repeatable: bool = False,
         retry: bool = True,
     ) -> T:
         """A reply of type `bytes` is the body as it came. `seconds` replaces the session's timeout.
 
-        A POST that may have been carried out is sent again only if it is `repeatable`.
+        A POST that may have been carried out is sent again only if it is `repeatable`, or has a key.
         """
-        sent = {name: _quote(value) for name, value in (headers or {}).items() if value is not None}
+        headers = {}
+        if idempotency_key:
+            headers["Idempotency-Key"] = quote(idempotency_key, string.punctuation, errors="backslashreplace")
         if self.address.key:
-            sent["Authorization"] = f"Bearer {self.address.key}"
+            headers["Authorization"] = f"Bearer {self.address.key}"
         if body is not None:
-            sent["Content-Type"] = "application/json"
+            headers["Content-Type"] = "application/json"
         seconds = self.timeout if seconds is None else seconds
         timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS), pool=None)
         request = httpx2.Request(
             method,
             self.address.root + path,
             params={name: value for name, value in (query or {}).items() if value is not None},
-            headers=sent,
+            headers=headers,
             content=None if body is None else _encode(body),
             data=form,
             files={"file": file} if file else None,
             extensions={"timeout": timeout.as_dict()},
         )
-        repeatable = repeatable or method != "POST"
+        repeatable = repeatable or method != "POST" or bool(idempotency_key)
         failures = 0
         while True:
             try:
@@ -110,7 +115,7 @@ class Session:
         after = None
         while True:
             reply = Page[item]  # type: ignore[valid-type]
-            page = await self.request("GET", path, reply, query={"limit": 100, "after": after})
+            page = await self.request("GET", path, reply, query={"limit": _PAGE_ITEMS, "after": after})
             items += page.data
             after = page.last_id
             if not page.has_more:
@@ -139,9 +144,9 @@ class Session:
             raise self._refusal(response)
         return response
 
-    def _decode(self, response: httpx2.Response, reply: type[Any]) -> Any:
+    def _decode(self, response: httpx2.Response, reply: type[T]) -> T:
         if reply is bytes:
-            return response.content
+            return cast(T, response.content)
         try:
             return msgspec.json.decode(response.content, type=reply)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -170,14 +175,11 @@ class Session:
         return RefusedError(fault.message, status, fault.code, fault.param, retry_after, passing=passing)
 
 
-def _quote(text: str) -> str:
-    return quote(text, safe="", errors="backslashreplace")
-
-
 def _encode(body: object) -> bytes:
+    """msgspec would write NaN as null, which means the default."""
     try:
-        return msgspec.json.encode(body)
-    except (TypeError, UnicodeError) as error:
+        return json.dumps(msgspec.to_builtins(body), ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The request cannot be written as JSON: {error}") from None
 
 

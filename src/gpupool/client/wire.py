@@ -6,7 +6,7 @@ suspend, so a coroutine over it ends in its first step, and needs no event loop 
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, Protocol, TypeVar
 
 import httpx2
@@ -17,14 +17,13 @@ T = TypeVar("T")
 
 
 class Wire(Protocol):
+    def __init__(self, address: Address) -> None: ...
+
     async def send(self, request: httpx2.Request) -> httpx2.Response: ...
 
     async def sleep(self, seconds: float) -> None: ...
 
     async def close(self) -> None: ...
-
-
-Connect = Callable[[Address], Wire]
 
 
 class AsyncWire:
