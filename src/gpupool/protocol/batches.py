@@ -56,6 +56,12 @@ class Page(Struct, Generic[T], frozen=True, kw_only=True):
     last_id: str | None = None
     has_more: bool = False
 
+    @classmethod
+    def of(cls, data: list[T], ids: list[str], has_more: bool) -> "Page[T]":
+        return cls(
+            data=data, first_id=ids[0] if ids else None, last_id=ids[-1] if ids else None, has_more=has_more
+        )
+
 
 class BatchRequest(Struct, frozen=True, omit_defaults=True):
     """Run each line of an uploaded file."""

@@ -60,5 +60,5 @@ class RegionQueue(Struct, frozen=True):
     region: str | None  # None: the waiting tasks that prefer no region
     workers: int  # that lend now
     running: LaneCounts
-    waiting: LaneCounts  # for a seat. Jobs that are still in the database are not among them
+    waiting: LaneCounts  # a queued job counts in a region only if it may not leave it
     longest_wait_seconds: float

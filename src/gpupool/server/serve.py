@@ -9,10 +9,12 @@ from gpupool.api.serving import serving
 from gpupool.config.datadir import DataDir
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.timing import Timing
+from gpupool.server.batches import Batches, batch_routes
 from gpupool.server.bus import Bus
 from gpupool.server.direct import direct_routes
 from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
+from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.routes import readiness_routes
 from gpupool.server.site import Site
@@ -20,6 +22,7 @@ from gpupool.server.store.database import open_database, sqlite_url
 from gpupool.transport.pieces import PIECE_BYTES
 
 DATABASE_FILE = "gpupool.db"
+FILES_FOLDER = "files"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Server:
     dispatcher: Dispatcher
     enrolment: Enrolment
     keys: Keys
+    jobs: Jobs
 
 
 @asynccontextmanager
@@ -47,14 +51,18 @@ async def serve(
         db = await enter(open_database(database_url or sqlite_url(data.path / DATABASE_FILE)))
         dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key), Enrolment(db)
         meter = Meter(dispatcher, keys, db)
+        jobs = Jobs(db, meter, dispatcher, limits, retention_days, timing)
+        batches = Batches(jobs, data.path / FILES_FOLDER)
 
         app = create_app(meter, limits)
         for router in (
             readiness_routes(dispatcher),
-            pool_routes(dispatcher, enrolment.workers),
+            pool_routes(dispatcher, enrolment.workers, jobs.backlog),
             door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),
             enrolment_routes(enrolment, dispatcher.pool, site, limits),
             key_routes(keys, meter, db, limits),
+            job_routes(jobs),
+            batch_routes(batches),
             direct_routes(dispatcher, keys, meter),
         ):
             app.include_router(router)
@@ -72,5 +80,7 @@ async def serve(
                 ws_ping_interval=None,  # a link watches for silence by itself
             )
         )
+        await enter(jobs.running())
+        await enter(batches.running())
         stack.callback(dispatcher.stop)
-        yield Server(site, admin_key, dispatcher, enrolment, keys)
+        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs)

@@ -12,8 +12,14 @@ from gpupool.protocol.pool import EngineView, FailedModel, LaneCounts, RegionQue
 from gpupool.server.dispatch.dispatcher import Dispatcher
 from gpupool.server.dispatch.machine import Machine, Offer
 
+Backlog = Sequence[tuple[str | None, str, int]]  # jobs that are not claimed yet: (region, lane, count)
 
-def pool_routes(dispatcher: Dispatcher, enrolled: Callable[[], Awaitable[Sequence[Enrolled]]]) -> APIRouter:
+
+def pool_routes(
+    dispatcher: Dispatcher,
+    enrolled: Callable[[], Awaitable[Sequence[Enrolled]]],
+    backlog: Callable[[], Awaitable[Backlog]],
+) -> APIRouter:
     router = APIRouter(prefix="/api/v1")
 
     @router.get("/workers")
@@ -25,7 +31,7 @@ def pool_routes(dispatcher: Dispatcher, enrolled: Callable[[], Awaitable[Sequenc
     @router.get("/queue")
     async def show_queue(caller: AdminCaller) -> Response:
         """Running and waiting tasks, by region."""
-        return json_response(_regions(dispatcher))
+        return json_response(_regions(dispatcher, await backlog()))
 
     return router
 
@@ -73,7 +79,7 @@ def _engine(offer: Offer) -> EngineView:
     )
 
 
-def _regions(dispatcher: Dispatcher) -> list[RegionQueue]:
+def _regions(dispatcher: Dispatcher, backlog: Backlog) -> list[RegionQueue]:
     workers: Counter[str | None] = Counter()
     longest: Counter[str | None] = Counter()  # beats
     running: dict[str | None, Counter[str]] = defaultdict(Counter)
@@ -86,6 +92,8 @@ def _regions(dispatcher: Dispatcher) -> list[RegionQueue]:
         needs = claim.demand.needs
         waiting[needs.region][needs.lane] += 1
         longest[needs.region] = max(longest[needs.region], claim.waited)
+    for region, lane, count in backlog:
+        waiting[region and region.casefold()][lane] += count
     return [
         RegionQueue(
             region,

@@ -1,0 +1,81 @@
+"""Keeps the contents of files in a folder. A blob is whole and on the disk before anything names it."""
+
+import errno
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from gpupool.protocol.events import TaskError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNFINISHED = ".part"
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise TaskError("not_found", "The file has been deleted. Upload it again.") from None
+    except OSError as error:
+        if error.errno in _FULL:
+            message = "The server's disk is full. Ask the admin to make room, then try again."
+            raise TaskError("storage_full", message) from error
+        raise TaskError("unavailable", f"The server cannot use its files now: {error.strerror}.") from error
+
+
+class Blobs:
+    """Its methods block. A name is always one that the server made."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def path(self, name: str) -> Path:
+        return self._folder / name
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """If the block fails, nothing is left."""
+        with disk_errors():
+            if not self._folder.is_dir():
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _sync_folder(self._folder.parent)
+            descriptor, draft = tempfile.mkstemp(_UNFINISHED, dir=self._folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(descriptor)
+                Path(draft).replace(self.path(name))
+                _sync_folder(self._folder)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        with disk_errors(), self.path(name).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def remove(self, name: str) -> None:
+        with disk_errors():
+            self.path(name).unlink(missing_ok=True)
+
+    def remove_drafts(self, cutoff: float) -> None:
+        """Those that a killed server left. One that is newer may be another server's."""
+        for draft in self._folder.glob(f"*{_UNFINISHED}"):
+            with suppress(FileNotFoundError):
+                if draft.stat().st_mtime < cutoff:
+                    draft.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":  # which cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

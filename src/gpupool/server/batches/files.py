@@ -1,0 +1,106 @@
+"""A key's files: each is a row, and a blob that was on the disk before the row was."""
+
+import asyncio
+import shutil
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from sqlalchemy import Connection, delete, func, insert, select
+
+from gpupool.api.service import Caller
+from gpupool.protocol.batches import Deleted, File, Page
+from gpupool.protocol.events import TaskError
+from gpupool.protocol.limits import Limits
+from gpupool.server.batches.blobs import Blobs
+from gpupool.server.batches.lines import split
+from gpupool.server.batches.tables import batches, files
+from gpupool.server.jobs.owned import Owned, Record
+from gpupool.server.store.database import Database
+
+FILES = Owned(files, "file")
+
+_LONGEST_NAME = 255
+
+
+class Files:
+    def __init__(self, db: Database, blobs: Blobs, limits: Limits) -> None:
+        self._db = db
+        self._blobs = blobs
+        self._limits = limits
+
+    async def add(self, caller: Caller, source: IO[bytes], filename: str, purpose: str) -> File:
+        file_id = f"file-{uuid.uuid4().hex}"
+        size = await asyncio.to_thread(self._keep, source, file_id)
+
+        def write(connection: Connection) -> Record:
+            enter(connection, file_id, caller.key_id, filename, purpose, size)
+            stored = connection.scalar(select(func.sum(files.c.bytes)).filter_by(key_id=caller.key_id))
+            if stored and stored > self._limits.max_stored_bytes:
+                excess = self._limits.excess("max_stored_bytes", "The size of this key's files in bytes")
+                raise TaskError("forbidden", f"{excess} Deleting files makes room.", "file")
+            return FILES.find(connection, caller.key_id, file_id)
+
+        try:
+            return _view(await self._db.write(write))
+        except TaskError:
+            await asyncio.to_thread(self._blobs.remove, file_id)
+            raise
+
+    async def get(self, caller: Caller, file_id: str) -> File:
+        return _view(await self._db.read(lambda connection: FILES.find(connection, caller.key_id, file_id)))
+
+    async def locate(self, caller: Caller, file_id: str) -> tuple[File, Path]:
+        file = await self.get(caller, file_id)
+        return file, self._blobs.path(file.id)
+
+    async def page(
+        self, caller: Caller, limit: int, after: str | None, purpose: str | None, *, oldest_first: bool
+    ) -> Page[File]:
+        rows, more = await self._db.read(
+            lambda connection: FILES.page(
+                connection, caller.key_id, limit, after, oldest_first=oldest_first, purpose=purpose
+            )
+        )
+        return Page.of([_view(row) for row in rows], [row.id for row in rows], more)
+
+    async def remove(self, key_id: str, file_id: str) -> Deleted:
+        await self._db.write(partial(_forget, key_id, file_id))
+        await asyncio.to_thread(self._blobs.remove, file_id)
+        return Deleted(file_id, "file")
+
+    async def expire(self, cutoff: float) -> None:
+        """An input stays for as long as its batch, whose lines may yet be tried again."""
+        in_use = select(batches.c.id).filter_by(input_file_id=files.c.id).exists()
+        query = select(files.c.key_id, files.c.id).where(files.c.created_at < cutoff, ~in_use)
+        for key_id, file_id in await self._db.read(lambda connection: connection.execute(query).all()):
+            await self.remove(key_id, file_id)
+
+    def _keep(self, source: IO[bytes], name: str) -> int:
+        for _ in split(source, self._limits):
+            pass
+        source.seek(0)
+        with self._blobs.writing(name) as blob:
+            shutil.copyfileobj(source, blob)
+            return blob.tell()
+
+
+def enter(connection: Connection, file_id: str, key_id: str, filename: str, purpose: str, size: int) -> None:
+    name = filename[:_LONGEST_NAME].replace("\0", "")
+    row = {"id": file_id, "key_id": key_id, "filename": name, "purpose": purpose, "bytes": size}
+    connection.execute(insert(files).values(**row, created_at=time.time()))
+
+
+def _forget(key_id: str, file_id: str, connection: Connection) -> None:
+    FILES.find(connection, key_id, file_id, lock=True)
+    if user := connection.scalar(select(batches.c.id).filter_by(input_file_id=file_id, ended_at=None)):
+        raise TaskError("conflict", f"{user} still reads this file. Cancel it, or wait for its end.")
+    connection.execute(delete(files).filter_by(id=file_id))
+
+
+def _view(row: Record) -> File:
+    return File(
+        id=row.id, bytes=row.bytes, created_at=int(row.created_at), filename=row.filename, purpose=row.purpose
+    )

@@ -1,0 +1,114 @@
+"""Reads a batch's input file: a request on each line, which is checked as its endpoint would check it."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Raw, Struct
+
+from gpupool.protocol.batches import Endpoint, LineError
+from gpupool.protocol.events import TaskError
+from gpupool.protocol.limits import Limits
+from gpupool.protocol.openai.chat import ChatRequest
+from gpupool.protocol.openai.completions import CompletionRequest
+from gpupool.protocol.openai.decoding import decode, invalid
+from gpupool.protocol.tasks import GenerateTask
+
+MAX_ERRORS = 100  # bad lines reported, after which the reading stops
+
+_BLANKS_PER_LINE = 9  # blank lines are free up to this many times the limit on lines
+_REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+
+
+class _InputLine(Struct, frozen=True):
+    custom_id: Annotated[str, Meta(min_length=1, max_length=512)]
+    body: Raw
+    method: Literal["POST"] | None = None
+    url: str | None = None
+
+
+class Line(NamedTuple):
+    custom_id: str
+    offset: int
+    size: int
+
+
+@dataclass
+class Contents:
+    model: str | None = None
+    lines: list[Line] = field(default_factory=list)
+    errors: list[LineError] = field(default_factory=list)
+
+
+def split(file: IO[bytes], limits: Limits) -> Iterator[tuple[int, int, bytes]]:
+    """The number, offset and bytes of each line that is not blank. Raises `TaskError` past a limit."""
+    # Latin-1 keeps one character to a byte, so offsets stay exact while every kind of line end is found.
+    text = io.TextIOWrapper(file, "latin-1", newline="")  # type: ignore[type-var]
+    number = offset = requests = 0
+    try:
+        while line := text.readline(limits.max_body_bytes + 1).encode("latin-1"):
+            number += 1
+            if len(line) > limits.max_body_bytes:
+                raise invalid("file", limits.excess("max_body_bytes", f"The size of line {number} in bytes"))
+            requests += (filled := bool(line.removeprefix(codecs.BOM_UTF8).strip()))
+            if max(requests, (number - requests) / _BLANKS_PER_LINE) > limits.max_batch_lines:
+                raise invalid("file", limits.excess("max_batch_lines", "The number of lines in the file"))
+            if filled:
+                yield number, offset, line
+            offset += len(line)
+    finally:
+        text.detach()  # the file stays open for its owner
+
+
+def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, GenerateTask]:
+    """Its `custom_id`, and its task, which has no id yet. Raises `TaskError`."""
+    try:
+        request = decode(line, _InputLine, limits)
+    except TaskError as error:
+        raise invalid(error.failure.param, str(error).replace("The body", "It", 1)) from None
+    if "\0" in request.custom_id:
+        raise invalid("custom_id", "`custom_id` holds a NUL. Leave that out.")
+    if request.url not in (None, endpoint):
+        raise invalid("url", f"`url` must be the batch's endpoint, {endpoint}.")
+    try:
+        return request.custom_id, decode(bytes(request.body), _REQUESTS[endpoint], limits).to_task(
+            "", "", limits
+        )
+    except TaskError as error:
+        param = error.failure.param
+        raise invalid(f"body.{param}" if param else "body", str(error)) from None
+
+
+def survey(file: IO[bytes], endpoint: Endpoint, limits: Limits) -> Contents:
+    contents = Contents()
+    numbers: dict[str, int] = {}  # by custom id
+
+    def report(number: int, code: str, param: str | None, message: str) -> None:
+        contents.errors.append(LineError(code, f"Line {number}: {message}", param, number))
+
+    for number, offset, line in split(file, limits):
+        if len(contents.errors) == MAX_ERRORS:
+            break
+        try:
+            custom_id, task = parse(line, endpoint, limits)
+        except TaskError as error:
+            report(number, "invalid_request", error.failure.param, str(error))
+            continue
+        contents.model = contents.model or task.model
+        if (first := numbers.setdefault(custom_id, number)) != number:
+            message = f"`custom_id` {custom_id!r} is also that of line {first}. Give each line its own."
+            report(number, "duplicate_custom_id", "custom_id", message)
+        elif task.model.casefold() != contents.model.casefold():
+            message = f"The lines before it name the model {contents.model!r}. Make a batch for each model."
+            report(number, "mismatched_model", "body.model", message)
+        contents.lines.append(Line(custom_id, offset, len(line)))
+    if not contents.lines and not contents.errors:
+        contents.errors.append(
+            LineError("empty_file", "The file is empty. Give a request on each line.", None, None)
+        )
+    return contents

@@ -1,0 +1,140 @@
+"""The routes of `/v1/files` and `/v1/batches`."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from gpupool.api.auth import CurrentCaller
+from gpupool.api.body import read_json
+from gpupool.api.errors import json_response
+from gpupool.api.openapi import request_body
+from gpupool.protocol.batches import BatchRequest
+from gpupool.protocol.limits import Limits
+from gpupool.protocol.openai.decoding import invalid
+from gpupool.server.batches.blobs import disk_errors
+from gpupool.server.batches.service import Batches
+from gpupool.server.jobs.idempotency import IdempotencyKey
+
+_FORM_BYTES = 2**16  # of a form's fields and boundaries, beside its file
+_HOW = "Send a multipart form with `file` and `purpose`."
+_FORM = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+}
+_UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+_INERT = {"X-Content-Type-Options": "nosniff"}  # a browser must not take a user's file for a page
+
+
+def batch_routes(batches: Batches) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    files, limits = batches.files, batches.limits
+
+    @router.post("/files", openapi_extra=_UPLOAD)
+    async def create_file(request: Request, caller: CurrentCaller) -> Response:
+        await batches.meter.admit(caller, None)
+        form = await _read_form(request, limits)
+        try:
+            if not isinstance(upload := form.get("file"), UploadFile):
+                raise invalid("file", f"`file` is missing, or has no file name. {_HOW}")
+            if form.get("purpose") != "batch":
+                raise invalid("purpose", "`purpose` must be `batch`: this server has no other use for files.")
+            _check_size(upload.size or 0, limits)
+            return json_response(await files.add(caller, upload.file, upload.filename or "", "batch"))
+        finally:
+            await form.close()
+
+    @router.get("/files")
+    async def list_files(
+        caller: CurrentCaller,
+        purpose: Annotated[str | None, Query(pattern=r"^[\w-]*$")] = None,
+        order: Literal["asc", "desc"] = "desc",
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        after: str | None = None,
+    ) -> Response:
+        return json_response(await files.page(caller, limit, after, purpose, oldest_first=order == "asc"))
+
+    @router.get("/files/{file_id}")
+    async def retrieve_file(file_id: str, caller: CurrentCaller) -> Response:
+        return json_response(await files.get(caller, file_id))
+
+    @router.get("/files/{file_id}/content")
+    async def download_file(file_id: str, caller: CurrentCaller) -> Response:
+        file, path = await files.locate(caller, file_id)
+        with disk_errors():
+            stat = await asyncio.to_thread(path.stat)
+        return FileResponse(
+            path, 200, _INERT, "application/octet-stream", filename=file.filename, stat_result=stat
+        )
+
+    @router.delete("/files/{file_id}")
+    async def delete_file(file_id: str, caller: CurrentCaller) -> Response:
+        return json_response(await files.remove(caller.key_id, file_id))
+
+    @router.post("/batches", openapi_extra=request_body(BatchRequest))
+    async def create_batch(
+        request: Request, caller: CurrentCaller, idempotency_key: IdempotencyKey = None
+    ) -> Response:
+        body = await read_json(request, BatchRequest, limits)
+        return json_response(await batches.create(caller, body, idempotency_key))
+
+    @router.get("/batches")
+    async def list_batches(
+        caller: CurrentCaller, limit: Annotated[int, Query(ge=1, le=100)] = 20, after: str | None = None
+    ) -> Response:
+        return json_response(await batches.page(caller, limit, after))
+
+    @router.get("/batches/{batch_id}")
+    async def retrieve_batch(batch_id: str, caller: CurrentCaller) -> Response:
+        return json_response(await batches.get(caller, batch_id))
+
+    @router.get("/batches/{batch_id}/results")
+    async def batch_results(batch_id: str, caller: CurrentCaller) -> Response:
+        """A line of JSON for each request that has ended so far, in the order of the input."""
+        return StreamingResponse(await batches.results(caller, batch_id), 200, _INERT, "application/jsonl")
+
+    @router.post("/batches/{batch_id}/cancel")
+    async def cancel_batch(batch_id: str, caller: CurrentCaller) -> Response:
+        return json_response(await batches.cancel(caller, batch_id))
+
+    @router.post("/batches/{batch_id}/retry")
+    async def retry_batch(batch_id: str, caller: CurrentCaller) -> Response:
+        """Queues its failed and cancelled lines again."""
+        return json_response(await batches.retry(caller, batch_id))
+
+    @router.delete("/batches/{batch_id}")
+    async def delete_batch(batch_id: str, caller: CurrentCaller) -> Response:
+        """Erases a batch that has ended, and its results. Its files stay."""
+        return json_response(await batches.remove(caller.key_id, batch_id))
+
+    return router
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > limits.max_file_bytes:
+        raise HTTPException(413, limits.excess("max_file_bytes", "The size of the file in bytes"))
+
+
+async def _read_form(request: Request, limits: Limits) -> FormData:
+    """The file goes to a temporary one as it arrives, and no further than the limit."""
+
+    async def bounded() -> AsyncGenerator[bytes, None]:
+        size = 0
+        async for chunk in request.stream():
+            size += len(chunk)
+            _check_size(size - _FORM_BYTES, limits)
+            yield chunk
+
+    _check_size(int(request.headers.get("content-length", 0)) - _FORM_BYTES, limits)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise invalid(None, f"The body is not a form. {_HOW}")
+    try:
+        with disk_errors():
+            return await MultiPartParser(request.headers, bounded(), max_files=1, max_fields=16).parse()
+    except MultiPartException as error:
+        raise invalid(None, f"The form cannot be read: {error.message} {_HOW}") from None
