@@ -11,16 +11,20 @@ from pathlib import Path
 import httpx2
 
 from gpupool.api.service import Caller
-from gpupool.host.sockets import listen
+from gpupool.config import WorkerConfig
+from gpupool.config.datadir import DataDir
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.tasks import GenerateTask, TextPrompt
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import LocalBus
-from gpupool.server.credentials import Credentials
 from gpupool.server.serve import serve
-from gpupool.worker.worker import Uplink, Worker
+from gpupool.server.site import open_site
+from gpupool.server.terms import LIVE
+from gpupool.transport.dial import Remote
+from gpupool.worker.uplink import Uplink
+from gpupool.worker.worker import Worker
 
-KEY = "the-admin-key"
+ADMIN = Caller("admin")
 MODEL = "Org/Model"
 SCRIPTED = (sys.executable, str(Path(__file__).parents[1] / "worker" / "scripted_engine.py"))
 QUICK = Timing(beat=0.02)
@@ -36,9 +40,9 @@ def task(model=MODEL, **script):
     return GenerateTask(uuid.uuid4().hex, model, (TextPrompt(json.dumps(script)),))
 
 
-def stalled(at=2):
+def stalled(at=2, **script):
     """A task that gives `at` tokens, and then nothing until it is cancelled."""
-    return task(tokens=at + 9, fault="stall", at=at)
+    return task(tokens=at + 9, fault="stall", at=at, **script)
 
 
 class LossyBus(LocalBus):
@@ -65,22 +69,30 @@ class LossyBus(LocalBus):
 
 
 class Rig:
+    """`server` is what `serve` gave, `key` the admin's, and `workers` holds each worker by its name and id."""
+
     def __init__(self, folder, timing, stack):
         self.folder, self.timing, self.stack = folder, timing, stack
         self.bus = LossyBus()
-        self.credentials = Credentials(KEY)
+        self.workers = {}
 
-    def make_worker(self, name="one", url=None):
-        uplink = Uplink(url or self.url, self.credentials.enrol(name), True, 0.02, 30)
-        return Worker(name, "here", uplink, self.timing, SCRIPTED)
+    def data(self, name):
+        return DataDir(self.folder / f"data-{name}")
+
+    def make_worker(self, name="one", url=None, *, guest=False, **settings):
+        uplink = Uplink(Remote(url or self.url), self.server.enrolment.trust(name, guest), first_retry=0.02)
+        config = WorkerConfig(**{"name": name, "region": "here"} | settings)
+        self.workers[name] = Worker(config, self.data(name), uplink, self.timing, SCRIPTED)
+        return self.workers[name]
 
     def keys(self, **keys):
         return {"model_id": MODEL, "folder": str(self.folder), "max_batch": 8} | keys
 
-    async def add_worker(self, name="one", *, url=None, wait=True, **keys):
-        worker = self.make_worker(name, url)
+    async def add_worker(self, name="one", *, url=None, wait=True, guest=False, settings=None, **keys):
+        """`settings` are the worker's, and `keys` its engine's. Gives the model."""
+        worker = self.make_worker(name, url, guest=guest, **settings or {})
         await self.stack.enter_async_context(worker.running())
-        model = worker.add(self.keys(**keys))
+        model = worker.add(self.keys(name=name, **keys))
         await until(lambda: self.offers(name))
         if wait:
             await model.loaded()
@@ -90,14 +102,14 @@ class Rig:
     def offers(self, name):
         return [offer for offer in self.dispatcher.pool.offers() if offer.worker.worker == name]
 
-    def run(self, task):
-        return self.dispatcher.run(task, Caller("admin"))
+    def run(self, task, caller=ADMIN, terms=LIVE):
+        return self.dispatcher.run(task, caller, terms)
 
-    async def outcome(self, task):
+    async def outcome(self, task, caller=ADMIN, terms=LIVE):
         """The tokens that arrived, and the failure that ended them, if one did."""
         tokens = []
         try:
-            async with self.run(task) as stream:
+            async with self.run(task, caller, terms) as stream:
                 async for output in stream:
                     tokens += [token for delta in output.deltas for token in delta.tokens]
         except TaskError as error:
@@ -109,9 +121,9 @@ class Rig:
         lines = path.read_text().splitlines() if path.exists() else []
         return [line.split()[1] for line in lines if line.startswith(f"{what} ")]
 
-    async def begin(self, task):
+    async def begin(self, task, caller=ADMIN, terms=LIVE):
         """Start a task, and give its future outcome once the engine has it."""
-        outcome = asyncio.create_task(self.outcome(task))
+        outcome = asyncio.create_task(self.outcome(task, caller, terms))
         await until(lambda: task.id in self.journal("submitted"))
         return outcome
 
@@ -120,13 +132,12 @@ class Rig:
 async def server(folder, **timing):
     async with AsyncExitStack() as stack:
         rig = Rig(folder, replace(QUICK, **timing), stack)
-        listener = stack.enter_context(listen("127.0.0.1", 0))
-        rig.port = listener.getsockname()[1]
-        rig.url = f"http://127.0.0.1:{rig.port}"
-        rig.dispatcher = await stack.enter_async_context(
-            serve(listener, rig.credentials, rig.bus, rig.timing)
-        )
-        headers = {"Authorization": f"Bearer {KEY}"}
+        data = DataDir(folder / "server")
+        site = stack.enter_context(open_site(data))
+        rig.url, rig.port = site.url, site.listener.getsockname()[1]
+        rig.server = await stack.enter_async_context(serve(site, data, rig.bus, rig.timing))
+        rig.dispatcher, rig.key = rig.server.dispatcher, rig.server.admin_key
+        headers = {"Authorization": f"Bearer {rig.key}"}
         client = httpx2.AsyncClient(base_url=rig.url, headers=headers, trust_env=False, timeout=60)
         rig.http = await stack.enter_async_context(client)
         yield rig
