@@ -62,7 +62,7 @@ class _Reply:
 def run_workloads(
     endpoint: Endpoint, model: str, *, rounds: int = 3, announce: Callable[[str], None] = lambda step: None
 ) -> Report:
-    bench = _Bench(endpoint, model)
+    bench = Bench(endpoint, model)
     bench.fit_prompts()
     announce("warming up")
     bench.warm_up()
@@ -73,7 +73,7 @@ def run_workloads(
     return bench.report()
 
 
-class _Bench:
+class Bench:
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self._endpoint = endpoint
         self._model = model
