@@ -71,6 +71,13 @@ class Pool:
         self.folder, self.server, self.timing = folder, server, timing
         self.workers = []
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in self.workers:
+            worker.kill()
+
     def command(self, *words, env=None):
         """Run a command on the server's machine, such as `status`."""
         return gpupool(self.server.folder, *words, env=env)
@@ -93,10 +100,8 @@ class Pool:
 def pool(folder, *flags, env=None, **timing):
     """A server with those flags, and no worker yet. `timing` holds fields of `Timing`, for every process."""
     server = Server(folder / "server", ["server", "--port", "0", *flags], env, patched("hosting", timing))
-    whole = Pool(folder, server, timing)
     try:
-        server.wait_ready()
-        yield whole
+        with Pool(folder, server.wait_ready(), timing) as whole:
+            yield whole
     finally:
-        for program in (*whole.workers, server):
-            program.kill()
+        server.kill()

@@ -7,15 +7,10 @@ import threading
 import openai
 import pytest
 
-from tests.end_to_end.launch import ENDLESS, launch
+from tests.end_to_end.launch import ENDLESS, after, launch
 from tests.hub.mock_hub import NAME, MockHub
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
-
-
-def after(setup):
-    """The real program, once `setup` has run."""
-    return "-c", f"{setup}\nfrom gpupool.cli import main\nmain()"
 
 
 def hub_env(hub, folder):

@@ -16,7 +16,8 @@ JOIN_PATH = "/api/v1/join"
 LEAVE_PATH = "/api/v1/leave"
 INVITE_PREFIX = "gpi-"
 WORKER_ID = re.compile(r"w-[0-9a-f]{12}")
-DAY = 24 * 3600
+_DAY = 24 * 3600
+INVITE_SECONDS = 7 * _DAY
 _TOKEN = re.compile(rf"({INVITE_PREFIX}[\w-]{{43}})(?:\.([\w-]{{43}}))?", re.ASCII)
 _MIRROR = re.compile(r"(https?://)(?:[^/?#]*@)?([^\s?#@]+)(?:[?#][^@]*)?")
 
@@ -42,8 +43,8 @@ class InviteToken:
 
 
 class InviteRequest(Struct, frozen=True):
-    guest: bool = False
-    expires_in_seconds: Annotated[int, Meta(ge=1, le=365 * DAY)] = 7 * DAY
+    guest: bool | None = False
+    expires_in_seconds: Annotated[int, Meta(ge=1, le=365 * _DAY)] | None = None  # None: `INVITE_SECONDS`
 
 
 class Invite(Struct, frozen=True):

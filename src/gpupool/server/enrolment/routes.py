@@ -13,7 +13,7 @@ from gpupool.api.auth import AdminCaller
 from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
 from gpupool.api.openapi import request_body
-from gpupool.protocol.enrolment import Invite, InviteRequest, InviteToken, shareable_mirror
+from gpupool.protocol.enrolment import INVITE_SECONDS, Invite, InviteRequest, InviteToken, shareable_mirror
 from gpupool.protocol.limits import Limits
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.pool import Pool
@@ -33,13 +33,14 @@ def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limit
         wanted = await read_json(request, InviteRequest, limits) if has_body else InviteRequest()
         members = {worker.id for worker in await enrolment.workers() if not worker.guest}
         model = _usual_model(worker for worker in pool.workers if worker.worker in members)
-        expires_at = int(time.time()) + wanted.expires_in_seconds
-        worker_id, secret = await enrolment.invite(wanted.guest, expires_at)
+        guest, expires_at = (
+            bool(wanted.guest),
+            int(time.time()) + (wanted.expires_in_seconds or INVITE_SECONDS),
+        )
+        worker_id, secret = await enrolment.invite(guest, expires_at)
         token = str(InviteToken(secret, site.public_pin))
         mirror = shareable_mirror(os.environ.get("HF_ENDPOINT", ""))
-        return json_response(
-            Invite(worker_id, token, wanted.guest, expires_at, site.public_url, model, mirror)
-        )
+        return json_response(Invite(worker_id, token, guest, expires_at, site.public_url, model, mirror))
 
     @router.delete("/api/v1/workers/{worker_id}")
     async def revoke_worker(worker_id: str, _: AdminCaller) -> Response:

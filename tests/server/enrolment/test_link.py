@@ -1,7 +1,8 @@
 """The link's endpoint and the worker's end of it, over real sockets."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 from websockets.asyncio.client import connect
@@ -11,7 +12,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from gpupool.protocol.frames import LINK_PATH, PROTOCOL_VERSION, Hello
 from gpupool.transport.link import VersionMismatch, encode
 from gpupool.transport.pieces import PIECE_BYTES
-from tests.server.rig import KEY, pool, server, stalled, task, until
+from tests.server.rig import pool, server, stalled, task
+from tests.transport.relay import Relay, relay_to
 
 WHOLE = b"\x01\0\0\0\0"  # the header of a message that is one piece
 
@@ -28,45 +30,10 @@ async def closed(connection):
                 await connection.recv()
 
 
-class Relay:
-    """A TCP proxy that can swallow its present connections' traffic without closing them."""
-
-    def __init__(self, port):
-        self.port = port
-        self.writers, self.swallowed = [], []
-
-    async def accept(self, reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.port)
-        self.writers += writer, far_writer
-        await asyncio.gather(self.copy(reader, far_writer), self.copy(far_reader, writer))
-
-    async def copy(self, reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(65536):
-                if writer not in self.swallowed:
-                    writer.write(data)
-
-    def swallow(self):
-        self.swallowed = list(self.writers)
-
-    def cut(self):
-        for writer in self.writers:
-            writer.transport.abort()
-
-
-@asynccontextmanager
-async def relay_to(port):
-    relay = Relay(port)
-    async with await asyncio.start_server(relay.accept, "127.0.0.1") as listener:
-        relay.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-        yield relay
-        relay.cut()
-
-
 async def test_only_a_workers_token_opens_the_link_and_it_opens_nothing_else(tmp_path):
     async with server(tmp_path) as rig:
-        token = rig.credentials.enrol("w")
-        for wrong in (None, "wrong", KEY, token[:-1]):
+        token = rig.server.enrolment.trust("w")
+        for wrong in (None, "wrong", rig.key, token[:-1]):
             with pytest.raises(InvalidStatus) as refusal:
                 await dial(rig, wrong)
             assert refusal.value.response.status_code == 403
@@ -91,7 +58,7 @@ async def test_a_malformed_frame_costs_only_its_sender_the_link(tmp_path, caplog
             [hello, WHOLE + b"\x81\xa1x" + b"\x91" * 60_000],
             [hello, WHOLE + bytes(PIECE_BYTES)],
         ):
-            async with dial(rig, rig.credentials.enrol("bad")) as connection:
+            async with dial(rig, rig.server.enrolment.trust("bad")) as connection:
                 for message in messages:
                     await connection.send(message)
                 await closed(connection)
@@ -115,16 +82,34 @@ async def test_a_worker_stops_at_another_protocol_version_and_names_the_side(tmp
 
 
 @pytest.mark.parametrize("fault", [Relay.cut, Relay.swallow])
-async def test_a_lost_link_fails_its_tasks_and_comes_back_with_the_model_still_loaded(tmp_path, fault):
+async def test_a_lost_link_comes_back_with_the_model_still_loaded_and_the_stream_goes_on(tmp_path, fault):
     async with server(tmp_path, silence=0.5) as rig, relay_to(rig.port) as relay:
         await rig.add_worker(url=relay.url)
-        first_link = rig.offers("one")[0].worker.link
-        outcome = await rig.begin(stalled())
-        fault(relay)
-        assert (await outcome)[1].code == "unavailable"
-        await until(lambda: rig.journal("cancelled") and rig.offers("one")[0].worker.link != first_link)
-        assert await rig.outcome(task(tokens=2)) == ([0, 1], None)
+        tokens = []
+        async with rig.run(task(tokens=600)) as stream:  # more than a worker may send ahead
+            async for output in stream:
+                if not tokens:
+                    fault(relay)
+                tokens += output.deltas[0].tokens
+        assert (tokens, stream.recoveries) == (list(range(600)), 1)
         assert len(rig.journal("loading")) == 1
+
+
+async def test_tokens_keep_flowing_while_7_mib_cross_a_slow_link_each_way(tmp_path):
+    async with server(tmp_path, silence=1.0) as rig, relay_to(rig.port, rate=2**22) as relay:
+        await rig.add_worker(url=relay.url)
+        async with rig.run(task(tokens=10**6)) as stream:
+            # Its prompt goes to the worker, and comes back as ids. Each trip is longer than `silence`.
+            large = asyncio.create_task(rig.outcome(task(tokens=1, filler="x" * 7 * 2**20)))
+            carried = [relay.carried]
+            async for _ in stream:
+                carried.append(relay.carried)
+                if large.done():
+                    break
+        assert await large == ([0], None)
+        assert carried[-1] - carried[0] > 14 * 2**20
+        assert max(after - before for before, after in pairwise(carried)) < 3 * 2**20
+        assert (stream.recoveries, len(relay.writers)) == (0, 2)
 
 
 async def test_proxy_variables_do_not_capture_the_link(tmp_path, monkeypatch):
