@@ -58,5 +58,5 @@ rope_store(
 )
 for grid in GRIDS.values():
     weight = quantize(hidden.bfloat16(), grid, hidden.device)
-    for rows in (1, 512):
+    for rows in (1, 64, 512):
         linear(torch.zeros(rows, 3584, dtype=torch.bfloat16), weight)

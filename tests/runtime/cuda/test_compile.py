@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"attend", "merge", "_add_norm", "_rope_store", "_silu_gate", "multiply"}
+KERNELS = {"attend", "merge", "_add_norm", "_rope_store", "_silu_gate", "multiply", "add_splits", "unpack"}
 GAMING_SHARED_MEMORY = 99 * 1024
 
 

@@ -94,8 +94,9 @@ def test_rope_store_skips_padding_rows(randn, device, dtype, tolerance, head_dim
 
 
 @pytest.mark.parametrize("grid", [Grid(8, 64), Grid(4, 32), Grid(4, 128)], ids=str)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 70), (70, 100, 5)])
-def test_quantised_products(randn, device, dtype, tolerance, grid, rows, inputs, outputs):
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 576, 70), (70, 100, 5), (130, 200, 70)])
+def test_quantised_products(randn, device, dtype, tolerance, grid, rows, inputs, outputs, monkeypatch):
+    monkeypatch.setattr("gpupool.runtime.cuda.linear.UNPACKED_WEIGHTS", 8000)
     weight = quantize(randn(outputs, inputs, dtype=dtype) + randn(outputs, 1, dtype=dtype), grid, device)
     if grid.group == 128:
         weight = replace(weight, order=randn(inputs).argsort())

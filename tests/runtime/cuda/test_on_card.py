@@ -8,6 +8,7 @@ import torch
 from gpupool.errors import ModelError
 from gpupool.modelspec.quantization import GRIDS
 from gpupool.runtime.cuda import llama
+from gpupool.runtime.cuda.linear import linear
 from gpupool.runtime.device import CPU, measure_bandwidth
 from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.noise import draw_key, gumbel_noise
@@ -189,3 +190,13 @@ def test_packed_checkpoints_run_on_the_kernels(tmp_path, stated):
     ) as runner:
         assert runner.info.kernels == "tuned"
         assert answers(runner, [Request(0, FIRST, 12)]) == [greedy(reference(plain), FIRST, 12)]
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_quantised_products_at_a_real_models_size(device, name):
+    """Long pipelined loops show faults that small shapes do not."""
+    torch.manual_seed(0)
+    weight = quantize(torch.randn(3584, 18944, dtype=torch.bfloat16, device=device), GRIDS[name], device)
+    for rows in (1, 16, 69, 300):
+        inputs = torch.randn(rows, 18944, dtype=torch.bfloat16, device=device)
+        assert relative_error(linear(inputs, weight), inputs.float() @ weight[:].float().T) < 0.01

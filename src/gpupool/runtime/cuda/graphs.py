@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,12 @@ class StepInputs(NamedTuple):
         return cls(positions, slots, SpanTables.of(layout, device))
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since torch keeps a workspace on the card for each stream that ever multiplied."""
+    return torch.cuda.Stream(device)
+
+
 class DecodeGraphs:
     """A graph reads fixed addresses, so each step is copied into one buffer, in one transfer.
 
@@ -53,7 +60,7 @@ class DecodeGraphs:
         spans = spans.view(ROWS, 4)
 
         self._graphs = {size: torch.cuda.CUDAGraph() for size in SIZES}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
         for size in reversed(SIZES):  # the smaller ones then reuse the largest one's memory
             inputs = StepInputs(positions[:size], slots[:size], SpanTables(spans[:size], spans[:0], 0, pages))
             run(inputs, self._hidden[:size])  # compiles the kernels, which a capture may not do

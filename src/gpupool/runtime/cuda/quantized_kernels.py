@@ -1,4 +1,4 @@
-"""The Triton kernel that multiplies by a quantised matrix, unpacking it in registers."""
+"""Triton kernels over a quantised matrix, laid out as `Quantized` describes."""
 
 import triton
 import triton.language as tl
@@ -12,8 +12,8 @@ def multiply(
     offsets: tl.tensor,
     out: tl.tensor,  # [splits, rows, OUTPUTS]
     rows: int,
-    INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,  # bytes in a row of codes
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -21,10 +21,7 @@ def multiply(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The grid is (rows, outputs, splits of the inputs). Weights go on the left, which registers can feed."""
-    PLANES: tl.constexpr = 8 // BITS
-    SPAN: tl.constexpr = min(GROUP, BLOCK_K)  # columns of a block that share a scale
-    dtype: tl.constexpr = x.dtype.element_ty
+    """Unpacks in registers. The grid is (rows, outputs, splits of the inputs)."""
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(2)
@@ -33,22 +30,76 @@ def multiply(
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for block in range(split * stretch, tl.minimum((split + 1) * stretch, WIDTH // BLOCK_K)):
         packed = tl.load(codes + source * WIDTH + block * BLOCK_K + tl.arange(0, BLOCK_K))
-        for plane in tl.static_range(PLANES):
-            first = plane * WIDTH + block * BLOCK_K
-            if BITS == 4:
-                levels = _centred((packed >> 4 if plane else packed & 15), dtype)
-            else:
-                levels = packed.to(tl.int8, bitcast=True).to(dtype)
-            group = source * (PLANES * WIDTH // GROUP) + first // GROUP + tl.arange(0, BLOCK_K // SPAN)
-            weights = levels * _spread(tl.load(scales + group), SPAN)
-            if offsets is not None:
-                weights += _spread(tl.load(offsets + group), SPAN)
+        for half in tl.static_range(8 // BITS):
+            first = half * WIDTH + block * BLOCK_K
+            weights = _weights(packed, scales, offsets, source, first, half, WIDTH, BITS, GROUP)
             column = first + tl.arange(0, BLOCK_K)
-            real = (row < rows)[:, None] & (column < INPUTS)
-            inputs = tl.load(x + row[:, None] * INPUTS + column, real, 0.0)
+            inputs = tl.load(
+                x + row[:, None] * INPUTS + column, (row < rows)[:, None] & (column < INPUTS), 0.0
+            )
             total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
     target = out + (split * rows + row).to(tl.int64) * OUTPUTS + output[:, None]
     tl.store(target, total, (output < OUTPUTS)[:, None] & (row < rows))
+
+
+@triton.jit(do_not_specialize=["splits", "size"])
+def add_splits(
+    partials: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_S)[:, None]
+    parts = tl.load(partials + split * size + at, (split < splits) & (at < size), 0.0)
+    tl.store(out + at, tl.sum(parts, 0), at < size)
+
+
+@triton.jit(do_not_specialize=["start", "stop"])
+def unpack(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    out: tl.tensor,  # [stop - start, INPUTS]
+    start: int,
+    stop: int,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Writes a range of the matrix's rows as plain weights. The grid is (blocks of a row, rows)."""
+    output = (start + tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    source = tl.minimum(output, stop - 1)
+    packed = tl.load(codes + source * WIDTH + tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K))
+    for half in tl.static_range(8 // BITS):
+        first = half * WIDTH + tl.program_id(0) * BLOCK_K
+        weights = _weights(packed, scales, offsets, source, first, half, WIDTH, BITS, GROUP)
+        column = first + tl.arange(0, BLOCK_K)
+        tl.store(out + (output - start) * INPUTS + column, weights, (output < stop) & (column < INPUTS))
+
+
+@triton.jit
+def _weights(
+    packed: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    source: tl.tensor,  # [rows of `packed`, 1]: their rows in the matrix
+    first: tl.tensor,  # the first column
+    HALF: tl.constexpr,  # which nibble
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    COLUMNS: tl.constexpr = packed.shape[1]
+    SPAN: tl.constexpr = min(GROUP, COLUMNS)  # columns that share a scale
+    if BITS == 4:
+        levels = _centred(packed >> 4 if HALF else packed & 15, scales.dtype.element_ty)
+    else:
+        levels = packed.to(tl.int8, bitcast=True).to(scales.dtype.element_ty)
+    group = source * (WIDTH * 8 // BITS // GROUP) + first // GROUP + tl.arange(0, COLUMNS // SPAN)
+    weights = levels * _spread(tl.load(scales + group), SPAN)
+    if offsets is not None:
+        weights += _spread(tl.load(offsets + group), SPAN)
+    return weights
 
 
 @triton.jit
