@@ -70,7 +70,7 @@ async def test_every_route_refuses_no_key_and_each_wrong_kind(tmp_path, monkeypa
                     refused = await status(method, path, client.key) in (401, 403)
                     assert refused == (not path.startswith(FOR_CLIENTS)), path
                     assert await status(method, path, server.admin_key) not in (401, 403, 500), path
-    assert {*PUBLIC, JOIN_PATH, "/api/v1/keys/x", "/api/v1/workers", "/v1/completions"} <= seen
+    assert {*PUBLIC, JOIN_PATH, "/api/v1/keys/x", "/api/v1/workers", "/api/v1/jobs", "/v1/files"} <= seen
 
 
 async def test_fifty_streams_run_while_the_database_is_locked_and_all_are_counted(tmp_path):
@@ -99,6 +99,29 @@ async def test_fifty_streams_run_while_the_database_is_locked_and_all_are_counte
         usage = it.server.restart().admin.get("/api/v1/usage").json()
     totals = [(row["key_id"], row["worker_id"], row["requests"], row["completion_tokens"]) for row in usage]
     assert totals == [("admin", worker.id, 1, 3), (key["id"], worker.id, 50, 1000)]
+
+
+def test_a_guest_serves_only_keys_that_allow_it_and_never_the_admins(tmp_path):
+    with pool(tmp_path) as it:
+        guest, admin = it.add_worker(guest=True), it.server.admin
+        wary, willing = (admin.post("/api/v1/keys", json={"allow_guests": b}).json() for b in (False, True))
+        for secret, status in ((it.server.key, 503), (wary["key"], 503), (willing["key"], 200)):
+            body, headers = {"model": MODEL, "prompt": "Once"}, {"X-API-Key": secret}
+            assert it.server.http.post("/v1/completions", json=body, headers=headers).status_code == status
+        assert len(guest.journal("submitted")) == 1
+
+
+def test_two_keys_share_no_cached_prefix(tmp_path, smol):
+    body = {"model": str(smol), "prompt": list(range(1000, 1200)), "max_tokens": 1}
+    with pool(tmp_path) as it:
+        it.add_worker(model=smol)
+        one, other = (it.server.admin.post("/api/v1/keys", json={}).json()["key"] for _ in range(2))
+        replies = [
+            it.server.http.post("/v1/completions", json=body, headers={"X-API-Key": key}).json()
+            for key in (one, other, one)
+        ]
+    hits = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0 for reply in replies]
+    assert hits == [False, False, True]
 
 
 def test_a_server_with_a_damaged_database_says_so_in_one_line(tmp_path):
