@@ -21,14 +21,16 @@ def finite(logprob: float | None) -> float | None:
     return logprob if logprob is None or logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
-def _event(content: object) -> bytes:
-    data = msgspec.json.encode(content)
-    if (
-        not data.isascii()
-    ):  # JSON leaves these bare, but clients that use `str.splitlines` break lines at them
+def escape_separators(data: bytes) -> bytes:
+    """JSON leaves these characters bare, but clients that use `str.splitlines` break lines at them."""
+    if not data.isascii():
         for separator in "\x85\u2028\u2029":
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return b"data: %b\n\n" % data
+    return data
+
+
+def _event(content: object) -> bytes:
+    return b"data: %b\n\n" % escape_separators(msgspec.json.encode(content))
 
 
 class Envelope(ABC):

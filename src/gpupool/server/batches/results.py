@@ -11,6 +11,7 @@ from typing import NoReturn
 import msgspec
 from sqlalchemy import Connection, select, update
 
+from gpupool.api.openai.envelope import escape_separators
 from gpupool.protocol.batches import LineResponse, ResultLine
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.jobs import JobError
@@ -41,9 +42,7 @@ def _slice(
     query = select(*jobs.c["seq", "id", "custom_id", "status", "outcome"]).filter_by(queue=batch_id)
     rows = connection.execute(query.where(jobs.c.seq > after).order_by(jobs.c.seq).limit(_SLICE)).all()
     text = msgspec.json.Encoder().encode_lines([_line(row) for row in rows if row.status in statuses])
-    for separator in "\x85\u2028\u2029":  # JSON leaves these bare, but `str.splitlines` breaks lines at them
-        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return text, rows[-1].seq if len(rows) == _SLICE else None
+    return escape_separators(text), rows[-1].seq if len(rows) == _SLICE else None
 
 
 def _line(row: Record) -> ResultLine:

@@ -230,7 +230,7 @@ class Batches:
         if queued or running:
             outlook = self._runner.outlook(_queue(row), caller)
             left = forecast.seconds_for(queued + running, pace, outlook)
-            reason = None if running and left is not None else outlook.reason
+            reason = None if running and outlook.hopeful else outlook.reason
         return Progress(queued, running, counts["cancelled"], left, reason)
 
     async def _expire(self, cutoff: float) -> None:

@@ -43,7 +43,7 @@ def pace(connection: Connection, queue: str) -> float | None:
 
 def seconds_for(count: int, pace: float | None, outlook: Outlook) -> float | None:
     """None where no machine could work on them now, since nobody knows when one will be back."""
-    if pace is None or not (outlook.room or outlook.tokens_per_second):
+    if pace is None or not outlook.hopeful:
         return None
     return round(count * pace, 1)
 
