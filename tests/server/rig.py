@@ -69,7 +69,7 @@ class LossyBus(LocalBus):
 
 
 class Rig:
-    """`server` is what `serve` gave, `key` the admin's, and `workers` holds each worker by its name and id."""
+    """`server` is what `serve` gave, `key` is the admin's, and `workers` holds each worker by name."""
 
     def __init__(self, folder, timing, stack):
         self.folder, self.timing, self.stack = folder, timing, stack

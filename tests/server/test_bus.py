@@ -1,4 +1,4 @@
-"""The bus may drop anything: a stream then finishes or fails, and no work is left running."""
+"""The bus may drop anything: a stream still finishes whole or fails, and no work is left running."""
 
 import asyncio
 import random
@@ -36,12 +36,11 @@ async def test_a_cancel_is_repeated(tmp_path):
         assert len(rig.bus.dropped) == 3
 
 
-async def test_a_gap_is_an_error_after_the_tokens_before_it(tmp_path):
+async def test_a_gap_is_mended_from_the_last_token_before_it(tmp_path):
     async with pool(tmp_path) as rig:
         rig.bus.drop_frames(1, holds(lambda event: event.index == 4))
-        tokens, failure = await rig.outcome(stalled(at=8))
-        assert (tokens, failure.code) == ([0, 1, 2], "unavailable")
-        await until(lambda: rig.journal("cancelled"))
+        assert await rig.outcome(task(tokens=9)) == (list(range(9)), None)
+        assert rig.bus.frames(Submit)[-1].task.generated == {0: (0, 1, 2)}
 
 
 async def test_a_stale_attempt_and_a_repeated_event_are_dropped(tmp_path):
@@ -65,7 +64,7 @@ async def test_a_stale_attempt_and_a_repeated_event_are_dropped(tmp_path):
 
 
 async def test_an_outage_fails_the_stream_and_its_work_stops_afterwards(tmp_path):
-    async with pool(tmp_path, silence=0.5, unread=0.5) as rig:
+    async with pool(tmp_path, silence=0.5, unread=0.5, resume_wait=0.1) as rig:
         outcome = await rig.begin(task(tokens=10**9))
         rig.bus.drops = lambda message: True
         assert (await outcome)[1].code == "unavailable"
@@ -76,10 +75,10 @@ async def test_an_outage_fails_the_stream_and_its_work_stops_afterwards(tmp_path
 
 
 async def test_a_worker_that_is_present_but_unheard_fails_the_stream(tmp_path):
-    async with pool(tmp_path, silence=0.5) as rig:
+    async with pool(tmp_path, silence=0.3) as rig:
         outcome = await rig.begin(stalled())
         rig.bus.drops = lambda message: not isinstance(message, Presence)
-        assert "stopped answering" in (await outcome)[1].message
+        assert (await outcome)[1].code == "unavailable"
 
 
 async def test_a_long_prefill_is_not_silence(tmp_path):
@@ -90,18 +89,14 @@ async def test_a_long_prefill_is_not_silence(tmp_path):
         outcome.cancel()
 
 
-async def test_random_loss_never_gives_a_wrong_answer_or_leaks_a_seat(tmp_path):
+async def test_random_loss_changes_no_answer_and_leaks_no_seat(tmp_path):
     chance = random.Random(1)
     async with pool(tmp_path) as rig:
+        await rig.add_worker("two")
         rig.bus.drops = lambda message: chance.random() < 0.2
-        failures = []
-        for length in range(1, 41):
-            for tokens, failure in await asyncio.gather(
-                *(rig.outcome(task(tokens=length)) for _ in range(3))
-            ):
-                assert tokens == list(range(len(tokens)))
-                assert (failure is None) == (len(tokens) == length)
-                failures.append(failure)
-        assert any(failures)
-        assert not all(failures)
-        await until(lambda: not rig.dispatcher._attempts)
+        lengths = range(1, 41)
+        outcomes = await asyncio.gather(*(rig.outcome(task(tokens=length)) for length in lengths))
+        assert outcomes == [(list(range(length)), None) for length in lengths]
+        assert any(frame.task.generated for frame in rig.bus.frames(Submit))
+        await until(lambda: not rig.dispatcher.seating.switchboard.attempts())
+        assert [(offer.tasks, offer.urgent) for offer in rig.dispatcher.pool.offers()] == [(0, 0)] * 2

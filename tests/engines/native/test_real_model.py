@@ -52,7 +52,7 @@ def test_greedy_chat_equals_transformers(engine, reference, question):
 def test_resumed_equals_undisturbed(engine, sampling):
     whole = run(engine, chat("Tell me a story."), max_tokens=14, **sampling)
     for cut in (1, 9):
-        rest = resume(engine, whole, cut)
+        rest = resume(engine, whole, cut, chat=True)
         assert (rest.tokens, rest.texts, rest.finish) == (whole.tokens[cut:], whole.texts[cut:], whole.finish)
 
 

@@ -61,7 +61,7 @@ class Attempt:
         self._stopwatch = _Stopwatch()
         self._sequences = max(len(task.prompts) * task.n, 1)  # that have not finished
         offer.count(task.lane, 1, self._sequences)
-        offer.alone = task.alone
+        offer.alone = task.lane if task.alone else None
         send(Submit(task))
 
     @property
@@ -134,7 +134,7 @@ class Attempt:
             self._send(Release(self.id))
             self.offer.count(self.task.lane, -1, -self._sequences)
             if self.task.alone:
-                self.offer.alone = False
+                self.offer.alone = None
             self._on_room(self)
 
     def _shrink(self, finished: int) -> None:

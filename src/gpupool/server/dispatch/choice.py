@@ -57,7 +57,7 @@ def free_seats(machine: Machine, lane: Lane) -> int | None:
 def engine_room(offer: Offer, lane: Lane) -> int:
     """How many more sequences the engine could step. Batch lines take no room from other work."""
     batch = offer.max_batch
-    if offer.alone or offer.urgent >= batch:
+    if offer.urgent >= batch or (offer.alone and (offer.alone, lane) != ("batch", "live")):
         return 0
     return batch - offer.urgent + (batch // _BATCH_SPARE - offer.batched if lane == "batch" else 0)
 
@@ -70,9 +70,10 @@ def has_room(offer: Offer, lane: Lane) -> bool:
     return seats is None or seats > 0
 
 
-def must_preempt(machine: Machine) -> bool:
-    seats = free_seats(machine, "batch")
-    return seats is not None and seats <= 0
+def must_preempt(offer: Offer) -> bool:
+    """Whether the room that it has for a live request is still held by a batch line."""
+    seats = free_seats(offer.machine, "batch")
+    return offer.alone == "batch" or (seats is not None and seats <= 0)
 
 
 def load(offer: Offer, lane: Lane) -> float:
@@ -93,7 +94,7 @@ def predicted_finish(demand: Demand, offer: Offer, cached: int, assumed: Speed) 
         seconds += answer * offer.tasks  # it starts once the others have ended
     move = _MOVE_SECONDS + demand.prompt_tokens * per_token
     ends_early = machine.hours_left is not None and machine.hours_left < seconds
-    risks = machine.failures + ends_early + (offer.context < demand.full_window) + must_preempt(machine)
+    risks = machine.failures + ends_early + (offer.context < demand.full_window) + must_preempt(offer)
     return seconds + risks * (seconds + move)
 
 

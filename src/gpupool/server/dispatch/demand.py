@@ -46,7 +46,8 @@ class Demand:
 
     @classmethod
     def of(cls, task: Task, caller: Caller, terms: Terms) -> Self:
-        needs, cap = Needs.of(task.model, caller, terms), task.sampling.max_tokens
+        needs, asked = Needs.of(task.model, caller, terms), task.sampling.max_tokens
+        cap = task.default_max_tokens if asked is None else asked
         return cls(
             needs,
             caller.key_id,

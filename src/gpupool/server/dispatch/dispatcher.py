@@ -44,7 +44,7 @@ class Dispatcher:
             self._bus.subscribe(switchboard.subject, switchboard.hear),
             asyncio.TaskGroup() as group,
         ):
-            beating = group.create_task(self._beat())
+            beating = group.create_task(self._keep_beating())
             yield
             beating.cancel()
 
@@ -117,7 +117,7 @@ class Dispatcher:
             for offer in offers
             if offer.speed.decode
         )
-        return Outlook(free, None if free else expected.failure.message, speed or None)
+        return Outlook(free, None if free else expected.failure.message, speed or None, hopeful=True)
 
     def changed(self) -> Coroutine[Any, Any, object]:
         """Waits for the pool or its room to change, counting from this call rather than from the await."""
@@ -142,6 +142,17 @@ class Dispatcher:
         machines.sort(key=lambda machine: (round_trip(region, machine.region), machine.tasks.total()))
         return [machine.worker for machine in machines]
 
+    def beat(self) -> None:
+        """Advance every deadline by one beat."""
+        for news in self.pool.beat():
+            self._hear(news)
+        for machine in self.pool.machines.values():
+            if machine.age(self.timing.beat):
+                self.seating.reconsider(machine)
+        for attempt in self.seating.switchboard.attempts():
+            attempt.beat()
+        self.seating.beat()
+
     def _hear(self, news: BusMessage) -> None:
         assert isinstance(news, Presence)
         known = self.pool.machines.get(news.worker)
@@ -151,14 +162,7 @@ class Dispatcher:
                 self.seating.switchboard.lose(link)
             self.seating.follow(machine)
 
-    async def _beat(self) -> NoReturn:
+    async def _keep_beating(self) -> NoReturn:
         while True:
             await asyncio.sleep(self.timing.beat)
-            for news in self.pool.beat():
-                self._hear(news)
-            for machine in self.pool.machines.values():
-                if machine.age(self.timing.beat):
-                    self.seating.reconsider(machine)
-            for attempt in self.seating.switchboard.attempts():
-                attempt.beat()
-            self.seating.beat()
+            self.beat()

@@ -24,7 +24,7 @@ class Offer:
     tasks: int = 0
     urgent: int = 0  # sequences of live requests and jobs
     batched: int = 0  # sequences of batch lines
-    alone: bool = False  # a crash's suspect has the engine to itself
+    alone: Lane | None = None  # the lane of a crash's suspect that has the engine to itself
     loads_asked: int = 0  # since its state last changed
 
     @property

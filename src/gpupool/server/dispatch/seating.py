@@ -153,8 +153,8 @@ class Seating:
         ]
         offer = choice.choose(demand, candidates, cached)
         assert offer
-        while choice.must_preempt(offer.machine):
-            self.switchboard.preempt(offer.machine)
+        while choice.must_preempt(offer):
+            self.switchboard.preempt(offer)
         attempt = self.switchboard.start(claim.task, offer)
         self._prefixes.remember(demand.marks, offer)
         self._pool.rerank(offer.machine)

@@ -44,10 +44,11 @@ class Switchboard:
         self._attempts[link][attempt.id] = attempt
         return attempt
 
-    def preempt(self, machine: Machine) -> None:
-        """Free the seat of its youngest batch line, which has the least to prefill again."""
-        attempts = reversed(self._attempts[machine.worker.link].values())
-        line = next(each for each in attempts if each.task.lane == "batch" and not each.released)
+    def preempt(self, offer: Offer) -> None:
+        """End the batch line that has the engine to itself, or else the worker's youngest: it loses least."""
+        attempts = reversed(self._attempts[offer.worker.link].values())
+        lines = (each for each in attempts if each.task.lane == "batch" and not each.released)
+        line = max(lines, key=lambda each: each.task.alone and each.offer is offer)
         line.fail(AttemptLost("it made way for a live request"))
 
     def lose(self, link: str) -> None:

@@ -1,18 +1,57 @@
-"""Finding a worker for a task, and waiting for its model."""
+"""Dispatch to real workers over real links, with scripted engines."""
 
 import asyncio
 
 import pytest
 from msgspec.structs import replace
 
-from gpupool.protocol.frames import Events
-from gpupool.server import dispatch
+from gpupool.api.service import Caller
+from gpupool.protocol.frames import Events, Submit
+from gpupool.server.dispatch import queue
+from gpupool.worker.control import request
 from tests.server.rig import MODEL, pool, server, stalled, task, until
 
 
 async def test_an_answer_of_many_windows_arrives_whole(tmp_path):
     async with pool(tmp_path) as rig:
         assert await rig.outcome(task(tokens=1000)) == (list(range(1000)), None)
+
+
+async def test_a_full_queue_answers_429_to_its_key_and_503_to_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(queue, "KEY_SHARE", 1)
+    monkeypatch.setattr(queue, "MAX_WAITING", 1)
+    async with server(tmp_path) as rig:
+        await rig.add_worker(max_batch=1)
+        other = (await rig.http.post("/api/v1/keys", json={"name": "other"})).json()["key"]
+        async with rig.run(stalled()):
+            waiting = asyncio.create_task(rig.outcome(task(tokens=1), Caller("admin", region="Oceania")))
+            await until(rig.dispatcher.seating.queue.lanes)
+            for key, status in ((rig.key, 429), (other, 503)):
+                headers, body = {"Authorization": f"Bearer {key}"}, {"model": MODEL, "prompt": "hi"}
+                reply = await rig.http.post("/v1/completions", json=body, headers=headers)
+                assert (reply.status_code, reply.headers["Retry-After"]) == (status, "5")
+            figures = (await rig.http.get("/api/v1/queue")).json()
+            rows = [
+                (row["region"], row["workers"], row["running"]["live"], row["waiting"]["live"])
+                for row in figures
+            ]
+            assert rows == [("here", 1, 1, 0), ("oceania", 0, 0, 1)]
+            for route in ("queue", "workers"):
+                assert (await rig.http.get(f"/api/v1/{route}", headers=headers)).status_code == 403
+        assert await waiting == ([0], None)
+
+
+async def test_only_the_task_that_crashes_an_engine_fails(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_NAME", "first")
+    async with server(tmp_path) as rig, (worker := rig.make_worker()).running():
+        worker.add(rig.keys(max_batch=16))
+        bystanders = [await rig.begin(task(tokens=5, fault="stall", at=2, only="first")) for _ in range(15)]
+        monkeypatch.setenv("SCRIPTED_NAME", "restarted")
+        tokens, failure = await rig.outcome(task(tokens=9, fault="crash", at=3))
+        assert (tokens[:3], failure.code) == ([0, 1, 2][: len(tokens)], "engine_crashed")
+        assert await asyncio.gather(*bystanders) == [(list(range(5)), None)] * 15
+        assert sum(frame.task.alone for frame in rig.bus.frames(Submit)) >= 16
+        assert rig.journal("crowded") == []
 
 
 async def test_one_steps_tokens_travel_as_one_message(tmp_path):
@@ -55,7 +94,7 @@ async def test_the_idle_worker_gets_the_next_task(tmp_path):
 
 
 async def test_a_request_waits_for_a_load_and_the_wait_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_WAITING", 1)
+    monkeypatch.setattr(queue, "MAX_WAITING", 1)
     (tmp_path / "hold").touch()
     async with server(tmp_path) as rig:
         early = asyncio.create_task(rig.outcome(task(tokens=2)))  # before any worker has said hello
@@ -95,20 +134,37 @@ async def test_a_pool_that_stays_empty_has_no_models(tmp_path):
         assert (await rig.outcome(task(tokens=1)))[1].code == "model_not_found"
 
 
-async def test_a_worker_that_leaves_fails_its_tasks_and_shows_as_offline(tmp_path):
+async def test_the_list_of_workers_says_what_each_does_and_why_not(tmp_path):
     async with server(tmp_path) as rig:
-        worker = rig.make_worker()
+
+        async def view(status):
+            await until(lambda: rig.dispatcher.ready == (status == "online"))
+            (listed,) = (await rig.http.get("/api/v1/workers")).json()
+            assert (listed["id"], listed["status"], listed["guest"]) == ("one", status, True)
+            return listed
+
+        worker = rig.make_worker(guest=True, load_control={"max_concurrent_jobs": 4})
+        assert (await view("offline"))["hardware"] is None
         async with worker.running():
             worker.add(rig.keys())
-            outcome = await rig.begin(stalled())
-            engine = {"model": MODEL, "alias": None, "device": "cpu", "kernels": "plain", "context": 99}
-            listed = {"id": "one", "name": "one", "status": "online", "region": "here"}
-            listed |= {"loaded_models": [MODEL], "engines": [engine | {"spilled_bytes": 0}]}
-            assert (await rig.http.get("/api/v1/workers")).json() == [listed]
-        assert (await outcome)[1].code == "unavailable"
-        listed |= {"status": "offline", "loaded_models": [], "engines": []}
-        assert (await rig.http.get("/api/v1/workers")).json() == [listed]
-        assert "offline" in (await rig.outcome(task(tokens=1)))[1].message
+            worker.add(rig.keys(model_id="Broken", load="unfetchable"))
+            await until(lambda: [offer.model.state for offer in rig.offers("one")] == ["ready", "failed"])
+            caller = Caller("k", allow_guests=True)
+            await rig.outcome(task(tokens=6, prompt=80, delay=0.05), caller)
+            async with rig.run(stalled(), caller):
+                listed = await view("online")
+            (engine,) = listed["engines"]
+            assert (listed["region"], listed["running_tasks"], listed["seats"]) == ("here", 1, 4)
+            assert (listed["loaded_models"], listed["hardware"]["cores"] > 0) == ([MODEL], True)
+            assert listed["failed_models"] == [
+                {"model": "Broken", "problem": "No such model. Check its name."}
+            ]
+            assert (engine["device"], engine["kernels"], engine["context"]) == ("cpu", "plain", 99)
+            assert min(engine["tokens_per_second"], engine["prefill_tokens_per_second"]) > 0
+            await asyncio.to_thread(request, rig.data("one"), "pause")
+            assert "pause" in (await view("paused"))["reason"]
+        await until(lambda: not rig.offers("one")[0].worker.online)
+        assert (await view("offline"))["engines"] == []
 
 
 async def test_stopping_ends_streams_with_an_error_and_stops_their_work(tmp_path):
