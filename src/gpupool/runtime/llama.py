@@ -5,9 +5,8 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
-M = TypeVar(
-    "M", covariant=True
-)  # the type of a matrix: a tensor, or for a block that takes them, a quantised one too
+# The type of a matrix: a tensor, or for a block that takes them, a quantised one too.
+M = TypeVar("M", covariant=True)
 
 
 @dataclass(frozen=True)

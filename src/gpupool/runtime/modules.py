@@ -22,9 +22,8 @@ class Matrix(Protocol):
     def rows(self, ids: torch.Tensor) -> torch.Tensor: ...
 
 
-MatrixFactory = Callable[
-    [Any, torch.Tensor | None], Matrix
-]  # from a weight, of a kind that it takes, and a bias
+# From a weight, of a kind that it takes, and a bias.
+MatrixFactory = Callable[[Any, torch.Tensor | None], Matrix]
 
 
 class TorchMatrix(nn.Module):

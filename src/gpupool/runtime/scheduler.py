@@ -8,9 +8,7 @@ from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.step import Span, Step
 
 SCORED_ROWS = 128  # prompt positions scored in one step: each takes a whole vocabulary of logits
-BACKGROUND_SHARE = (
-    8  # background work takes an eighth of a step at most, since an arrival waits for that step
-)
+BACKGROUND_SHARE = 8  # background work takes an eighth of a step at most, since an arrival waits for it
 
 
 @dataclass(frozen=True)

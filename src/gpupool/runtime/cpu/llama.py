@@ -30,7 +30,7 @@ _USUAL_ROWS = 512  # a larger step gets buffers of its own, which are freed afte
 class _Layer:
     """A `LlamaLayer`, packed."""
 
-    def __init__(self, kernels: CpuKernels, layer: LlamaLayer) -> None:
+    def __init__(self, kernels: CpuKernels, layer: LlamaLayer[torch.Tensor]) -> None:
         keep = kernels.arena.keep
         self.window = layer.window or 0
         self.attention_norm, self.mlp_norm = keep(layer.attention_norm), keep(layer.mlp_norm)
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 class CpuLlama(ModelShard):
     """Runs a step in one native call. Its buffers serve one step at a time."""
 
-    def __init__(self, kernels: CpuKernels, weights: LlamaWeights, layers: range) -> None:
+    def __init__(self, kernels: CpuKernels, weights: LlamaWeights[torch.Tensor], layers: range) -> None:
         self.layers = layers
         self.device = torch.device("cpu")
         self.kernels = "tuned"
@@ -190,7 +190,7 @@ class _Buffers:
         ]
 
 
-def _pack_head(kernels: CpuKernels, weights: LlamaWeights) -> _Head:
+def _pack_head(kernels: CpuKernels, weights: LlamaWeights[torch.Tensor]) -> _Head:
     embedding = pack(kernels, weights.embedding())
     output = weights.output()
     norm = kernels.arena.keep(weights.final_norm())

@@ -71,4 +71,5 @@ class TritonMatrix(TorchMatrix):
 
     def _product(self, inputs: torch.Tensor) -> torch.Tensor:
         with torch.cuda.device_of(inputs):
-            return linear(inputs.flatten(0, -2), self._weight).unflatten(0, inputs.shape[:-1])
+            rows = linear(inputs.flatten(0, -2), self._weight)
+            return torch.unflatten(rows, 0, inputs.shape[:-1])
