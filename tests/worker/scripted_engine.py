@@ -1,10 +1,10 @@
 """An engine's process that follows a script, to force exact tokens and faults.
 
 A task's prompt, or its last message, is JSON: `tokens` to count to, `pad` characters beside each, a `delay`
-in seconds before each, `prompt` tokens to claim at least, and a `fault` (stall, crash, raise or freeze) that
-strikes once `at` tokens are out: in any engine, or `only` in the one of that name. Plain words count to
-`max_tokens`. Token i has the id i and the text "i ". The prompt's ids are its bytes, so a task resumes from
-them and from `generated`.
+in seconds before each, `prompt` tokens to claim at least, and a `fault` (stall, crash, raise, breakdown or
+freeze) that strikes once `at` tokens are out: in any engine, or `only` in the one of that name. Plain words
+count to `max_tokens`. Token i has the id i and the text "i ". The prompt's ids are its bytes, so a task
+resumes from them and from `generated`.
 
 The engine notes what happens to it in a journal, in its `folder`. That key, `name`, `max_batch` and
 `fingerprint` may also be given as SCRIPTED_FOLDER and so on. A model needs `need_gb`, and each card of the
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from gpupool.engines.base import BaseEngine
 from gpupool.errors import ModelError
-from gpupool.protocol.events import Accepted, Delta, Event, Output
+from gpupool.protocol.events import Accepted, Delta, Event, Failed, Output
 from gpupool.protocol.models import EngineInfo
 from gpupool.protocol.tasks import ChatPrompt, TokenPrompt
 from gpupool.worker.child import EngineHost
@@ -69,7 +69,9 @@ class Run:
             raise RuntimeError("scripted")
         if fault == "freeze":
             threading.Event().wait()
-        if self.index == 0:
+        if fault == "breakdown":
+            body = Failed("engine_crashed", "The engine broke down.")
+        elif self.index == 0:
             body = self.accepted
         else:
             last = done + 1 >= script["tokens"]

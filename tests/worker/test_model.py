@@ -5,39 +5,42 @@ import pytest
 
 from gpupool.errors import ModelError
 from tests.host.liveness import is_alive
-from tests.server.rig import pool, server, stalled, task, until
+from tests.server.rig import MODEL, server, task, until
+from tests.worker.lender import lender
 
 
-@pytest.mark.parametrize("fault", ["crash", "raise", "freeze"])
-async def test_a_broken_engine_fails_its_tasks_and_is_restarted(tmp_path, fault):
-    timing = {"stuck": 2, "stuck_per_token": 0} if fault == "freeze" else {}
-    async with pool(tmp_path, **timing) as rig:
-        neighbour = await rig.begin(stalled())
-        tokens, failure = await rig.outcome(task(tokens=9, fault=fault, at=5))
-        assert (tokens, failure.code) == ([0, 1, 2, 3, 4], "engine_error")
-        assert (await neighbour)[1].code == "engine_error"
-        assert await rig.outcome(task(tokens=2)) == ([0, 1], None)
-        first, _ = rig.journal("loading")
-        assert not psutil.pid_exists(int(first))
+@pytest.mark.parametrize("fault", ["crash", "raise", "freeze", "breakdown"])
+async def test_a_broken_engine_fails_its_tasks_and_is_not_ready_until_restarted(tmp_path, fault):
+    async with lender(tmp_path, timing={"stuck": 2, "stuck_per_token": 0} if fault == "freeze" else {}) as it:
+        await it.load()
+        (tmp_path / "hold").touch()
+        neighbour, culprit = it.submit(task(tokens=10**9)), it.submit(task(tokens=9, fault=fault, at=5))
+        assert (await culprit.ended(), culprit.tokens) == ("engine_crashed", [0, 1, 2, 3, 4])
+        assert (neighbour.end, it.states[MODEL]) == ("engine_crashed", "loading")
+        (tmp_path / "hold").unlink()
+        await it.desk.wait_for(MODEL)
+        assert await it.submit(task(tokens=2)).ended() == "done"
+        assert it.alive == [int(it.journal("loading")[1])]
 
 
 async def test_a_reload_that_fails_is_reported_and_tried_again(tmp_path):
-    async with pool(tmp_path) as rig:
+    async with lender(tmp_path) as it:
+        model = await it.load()
         (tmp_path / "missing").touch()
-        await rig.outcome(task(tokens=9, fault="crash"))
-        assert "No such model" in (await rig.outcome(task(tokens=2)))[1].message
+        await it.submit(task(tokens=9, fault="crash")).ended()
+        with pytest.raises(ModelError, match="No such model"):
+            await model.loaded()
         (tmp_path / "missing").unlink()
-        await until(lambda: rig.dispatcher.ready)
-        assert await rig.outcome(task(tokens=2)) == ([0, 1], None)
+        await until(lambda: it.states[MODEL] == "ready")
+        assert await it.submit(task(tokens=2)).ended() == "done"
 
 
 async def test_a_task_that_trips_the_engine_spares_its_neighbours(tmp_path):
-    async with pool(tmp_path) as rig:
-        neighbour = await rig.begin(stalled())
-        reply = await rig.http.post("/v1/completions", json={"model": "org/model", "prompt": "not a script"})
-        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "engine_error")
-        assert not neighbour.done()
-        neighbour.cancel()
+    async with lender(tmp_path) as it:
+        await it.load()
+        neighbour = await it.begin()
+        assert await it.submit(task(), prompts=()).ended() == "engine_error"
+        assert neighbour.end is None
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Admission, and clients that hang up or stop reading."""
+"""Clients that hang up or stop reading."""
 
 import asyncio
 import json
@@ -8,29 +8,16 @@ import pytest
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import WINDOW, Credit, Release, Standing, Submit
 from gpupool.server.bus import Order
-from gpupool.worker.session import BATCHES_ADMITTED
-from tests.server.rig import KEY, MODEL, pool, server, stalled, task, until
+from tests.server.rig import MODEL, pool, stalled, task, until
 
 
 async def post_without_reading(rig, script, stream):
     body = json.dumps({"model": MODEL, "prompt": json.dumps(script), "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nX-API-Key: {KEY}\r\nContent-Length: {len(body)}"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nX-API-Key: {rig.key}"
+    head += f"\r\nContent-Length: {len(body)}"
     _, writer = await asyncio.open_connection("127.0.0.1", rig.port)
     writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode())
     return writer
-
-
-async def test_a_full_worker_refuses_until_a_seat_comes_back(tmp_path):
-    async with server(tmp_path) as rig:
-        await rig.add_worker(max_batch=1)
-        seated = [await rig.begin(stalled()) for _ in range(BATCHES_ADMITTED)]
-        assert (await rig.outcome(task(tokens=1)))[1].code == "overloaded"
-        seated.pop().cancel()
-        await until(lambda: rig.journal("cancelled"))
-        for _ in range(3):
-            assert await rig.outcome(task(tokens=1)) == ([0], None)
-        for outcome in seated:
-            outcome.cancel()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -53,8 +53,9 @@ def place(need: int, others: Sequence[int], held: Sequence[Share], space: Space)
         free[share.card] -= share.bytes + space.overhead
     placed: list[Share] = []
     for size in (min(each, whole) for each in (need, *others)):
-        card = max(free, key=free.__getitem__)
-        if size <= min(free[card], allowed):
+        if size <= allowed and (roomy := [card for card in free if size <= free[card]]):
+            crowd = Counter(share.card for share in (*held, *placed))  # neighbours share the card's speed too
+            card = min(roomy, key=lambda each: (crowd[each], -free[each]))
             placed.append(Share(card, size))
             free[card] -= size + space.overhead
             allowed -= size

@@ -192,6 +192,8 @@ class Shelf:
             elif self._clear_room(need, lane, space, now):
                 model.report("loading")
                 return  # the room is spoken for
+            elif lane != "live":
+                model.report("idle")  # so that a live request knows to ask
 
     def _clear_room(self, need: int, lane: Lane, space: Space, now: float) -> bool:
         """Tell models to leave, if enough of them may be. Their live requests get a while to finish."""
