@@ -9,6 +9,7 @@ import pytest
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.worker.identity import Identity, keep_identity
+from tests.end_to_end.pool import pool
 
 FILE = """\
 name: "[red]a\\e[2J\\nb"
@@ -75,3 +76,10 @@ def test_a_mistake_is_one_line(show):
     done = show("--config", "missing.yaml")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "missing.yaml" in done.stderr
+
+
+def test_a_worker_warns_at_start_of_keys_that_do_nothing(tmp_path):
+    with pool(tmp_path) as it:
+        assert (
+            "lacks what these settings ask for: peer.port" in it.add_worker(env={"GPU_PEER_PORT": "1"}).stderr
+        )

@@ -121,3 +121,19 @@ def test_a_worker_whose_url_is_unfit_is_passed_over():
 
     workers = [worker(url) for url in ("javascript:void(0)", "http://a.test/\r\nX: y", "https://a.test")]
     assert [each.worker for each, *_ in _offers(workers, Caller("key"), None, True)] == ["https://a.test"]
+
+
+def test_a_direct_answer_equals_the_servers_and_shares_only_its_keys_cache(tmp_path, smol):
+    with pool(tmp_path) as it:
+        worker = add_direct_worker(it, model=smol)
+        question = [{"role": "user", "content": "Which is larger, the sun or the moon? " * 8}]
+        params = {"model": str(smol), "messages": question, "max_tokens": 8, "temperature": 0}
+        mine, other = new_key(it), new_key(it)
+        relayed = it.server.http.post("/v1/chat/completions", json=params, headers=bearer(mine["key"])).json()
+        tickets = (nearest(it, key).json()["ticket"] for key in (other, mine))
+        cold, warm = (infer(worker, params, ticket).json()["result"] for ticket in tickets)
+        assert cold["response"] == warm["response"] == relayed["choices"][0]["message"]["content"]
+        assert cold["usage"]["cached_tokens"] == 0 < warm["usage"]["cached_tokens"]
+
+        overlong = infer(worker, params | {"messages": question * 200})
+        assert (overlong.status_code, overlong.json()["error_code"]) == (200, "context_length_exceeded")

@@ -84,7 +84,7 @@ class Bench:
         }
         self._words = 0  # that make a prompt of PROMPT_TOKENS, with the chat template
         self._broken: Counter[str] = Counter()
-        self._samples: dict[str, list[float]] = {name: [] for name in WORKLOADS}
+        self.samples: dict[str, list[float]] = {name: [] for name in WORKLOADS}
         self._usage: dict[str, list[Usage]] = {"single": [], "batch": [], "prefix": []}
 
     def complete(self, name: str, measure: Callable[[], None]) -> None:
@@ -117,15 +117,15 @@ class Bench:
         reply = self._request(_prompt(self._words), SINGLE_TOKENS)
         self._usage["single"].append(reply.usage)
         if reply.token_times:
-            self._samples["first_token"].append((reply.token_times[0] - reply.sent) * 1000)
+            self.samples["first_token"].append((reply.token_times[0] - reply.sent) * 1000)
         if len(reply.token_times) > 1:
             after_first = reply.finished - reply.token_times[0]
-            self._samples["single"].append((reply.usage.completion_tokens - 1) / after_first)
+            self.samples["single"].append((reply.usage.completion_tokens - 1) / after_first)
 
     def batch(self) -> None:
         usage, seconds = self._together([_prompt(self._words) for _ in range(AT_ONCE)], BATCH_TOKENS)
         self._usage["batch"] += usage
-        self._samples["batch"].append(sum(each.completion_tokens for each in usage) / seconds)
+        self.samples["batch"].append(sum(each.completion_tokens for each in usage) / seconds)
 
     def prefix(self) -> None:
         shared = [Message(role="system", content=random_words(SHARED_WORDS))]
@@ -133,12 +133,12 @@ class Bench:
         prompts = [shared + _prompt(QUESTION_WORDS) for _ in range(AT_ONCE)]
         usage, seconds = self._together(prompts, PREFIX_TOKENS)
         self._usage["prefix"] += usage
-        self._samples["prefix"].append(AT_ONCE / seconds)
+        self.samples["prefix"].append(AT_ONCE / seconds)
 
     def report(self) -> Report:
         figures = {
             name: Figure(median(samples) if samples else None, WORKLOADS[name].unit, samples)
-            for name, samples in self._samples.items()
+            for name, samples in self.samples.items()
         }
         return Report(str(self._endpoint.url), self._model, figures, self._notes())
 
@@ -161,7 +161,7 @@ class Bench:
             notes.append(f"single and batch: prompts averaged {prompt:.0f} tokens instead of {PROMPT_TOKENS}")
         if (shared := min(usage.prompt_tokens for usage in self._usage["prefix"])) < SHARED_WORDS:
             notes.append(f"prefix: the server counted only {shared} prompt tokens for {SHARED_WORDS} words")
-        if len(self._samples["single"]) < len(self._usage["single"]):
+        if len(self.samples["single"]) < len(self._usage["single"]):
             notes.append("single: an answer that did not arrive in several pieces gave no speed")
         return notes
 

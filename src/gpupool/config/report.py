@@ -22,7 +22,8 @@ class Row(NamedTuple):
 
 def shown(config: WorkerConfig) -> dict[str, Any]:
     """Shaped like the YAML file, with every default filled in."""
-    keys = config.model_dump(mode="json") | {"supported_types": config.types, "engines": {}}
+    keys = config.model_dump(mode="json")
+    keys.update(supported_types=config.types, engines={})
     for kind, entries in config.engines:
         engines = []
         for entry in entries:
