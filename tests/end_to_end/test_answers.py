@@ -123,11 +123,12 @@ def test_only_the_engines_process_loads_torch(up):
     assert "libtorch" not in Path(f"/proc/{up.process.pid}/maps").read_text()
 
 
-def test_a_killed_engine_ends_the_stream_in_an_error_and_comes_back(up):
-    expected = answer(up, temperature=0).choices
-    with up.sdk.completions.create(model=ALIAS, stream=True, **ENDLESS) as chunks:
-        next(chunks)
+def test_a_killed_engine_comes_back_and_the_stream_goes_on(up):
+    request = {"prompt": "Once", "max_tokens": 100, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    with up.sdk.completions.create(model=ALIAS, stream=True, **request) as stream:
+        chunks = [next(stream)]
         up.children()[0].kill()
-        with pytest.raises(openai.APIError, match="engine stopped"):
-            list(chunks)
-    assert answer(up, temperature=0).choices == expected
+        chunks += stream
+    assert chunks[-1].gpupool["recoveries"] == 1
+    undisturbed = up.sdk.completions.create(model=ALIAS, **request)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == undisturbed.choices[0].text

@@ -35,6 +35,7 @@ def _cards(written: object) -> object:
 
 Cards = Annotated[int | list[int] | Literal["all"], BeforeValidator(_cards)]
 TaskTypes = Annotated[list[Annotated[TaskType, AnyCase]], Field(min_length=1), BeforeValidator(_words)]
+Label = Annotated[str, Field(max_length=128)]  # the most that a server accepts
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], AnyCase]
 
 
@@ -89,8 +90,8 @@ class StorageConfig(Section):
 class WorkerConfig(Section):
     worker_id: Annotated[str | None, Env("GPU_WORKER_ID")] = None
     token: Annotated[Secret, Env("GPU_WORKER_TOKEN")] = None
-    name: Annotated[str, Env("GPU_WORKER_NAME")] = Field(default_factory=socket.gethostname)
-    region: Annotated[str, Env("GPU_REGION")] = "asia-east"
+    name: Annotated[Label, Env("GPU_WORKER_NAME")] = Field(default_factory=socket.gethostname)
+    region: Annotated[Label, Env("GPU_REGION")] = "asia-east"
     country: Annotated[str | None, Env("GPU_COUNTRY")] = None
     city: Annotated[str | None, Env("GPU_CITY")] = None
     timezone: Annotated[TimeZone | None, Env("GPU_TIMEZONE")] = None

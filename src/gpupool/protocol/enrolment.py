@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 
 from gpupool.errors import GpupoolError
+from gpupool.protocol.frames import Label
 
 JOIN_PATH = "/api/v1/join"
 LEAVE_PATH = "/api/v1/leave"
@@ -70,8 +71,8 @@ class Join(Struct, frozen=True):
     """The machine chooses its token, so that it can ask again if the reply is lost."""
 
     token: Annotated[str, Meta(pattern=r"\A[!-~]{32,200}\Z")]
-    name: str
-    region: str
+    name: Label
+    region: Label
 
 
 class Joined(Struct, frozen=True, tag="joined"):

@@ -11,9 +11,9 @@ Any frame about a task may be lost on the way, so each is safe to repeat, and so
 Other events are sent once. Their indexes show a gap.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpupool.protocol.events import Event
 from gpupool.protocol.models import EngineInfo
@@ -23,6 +23,7 @@ PROTOCOL_VERSION = 1
 LINK_PATH = "/api/v1/link"
 WINDOW = 256  # events that a worker may send beyond those that the client has taken
 
+Label = Annotated[str, Meta(max_length=128)]  # percent-encoded in a header, it still passes a proxy
 AttemptId = tuple[str, int]  # a task's id, and the attempt's number
 
 
@@ -111,8 +112,8 @@ class Direct(Struct, frozen=True):
 class Status(Struct, frozen=True, tag="status"):
     """All that a worker says of itself. It is sent on connecting, and at each change."""
 
-    name: str
-    region: str
+    name: Label
+    region: Label
     models: tuple[ModelStatus, ...]
     lending: Lending = Lending()
     boot: str = ""  # new each time the worker starts, which tells a lost link from a lost worker

@@ -50,7 +50,7 @@ async def accept_invite(invite: InviteToken, config: WorkerConfig, data: DataDir
     remote, token, former = _remote(config, invite.pin), token_for(data, invite.secret), read_identity(data)
     if former and (former.token, former.url) == (token, remote.url):
         return
-    joined = await join(remote, invite.secret, Join(token, config.name[:256], config.region[:256]))
+    joined = await join(remote, invite.secret, Join(token, config.name, config.region))
     keep_identity(data, Identity(joined.worker_id, token, remote.url, invite.pin, joined.guest))
     log.info("Joined the pool at %s as %s", remote, "a guest" if joined.guest else "a member")
     if former and former.token != token:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from gpupool.api.auth import credentials
 from gpupool.api.errors import json_response
-from gpupool.protocol.enrolment import JOIN_PATH, LEAVE_PATH, Enrolled, Join, Refusal
+from gpupool.protocol.enrolment import JOIN_PATH, LEAVE_PATH, WORKER_ID, Enrolled, Join, Refusal
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import LINK_PATH
 from gpupool.protocol.timing import Timing
@@ -84,7 +84,8 @@ def door_routes(enrolment: Enrolment, bus: Bus, timing: Timing, stopping: Callab
 
         async with bus.subscribe(POOL, hear):
             status = (await heard).status
-        log.info("Worker %s (%.80r) is linked", worker.id, status.name)
+        if WORKER_ID.fullmatch(worker.id):  # the server's own worker is no news
+            log.info("Worker %s (%r) is linked", worker.id, status.name)
         if (status.name, status.region) != (worker.name, worker.region):
             with suppress(TaskError):  # the old labels will do until its next link
                 await enrolment.rename(worker.id, status.name, status.region)

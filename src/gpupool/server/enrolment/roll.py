@@ -16,7 +16,6 @@ from gpupool.server import audit
 from gpupool.server.enrolment.tables import invites, workers
 from gpupool.server.store.database import Database
 
-_LABEL_LENGTH = 256
 _ASK = "Ask the pool's admin to run `gpupool invite`, and run the command that it prints."
 _NO_SUCH_INVITE = Refusal("invalid_invite", f"The server at server.url did not make this invite. {_ASK}")
 _SPENT = Refusal("invalid_invite", f"This invite has been used, and each joins one machine once. {_ASK}")
@@ -151,4 +150,4 @@ def _digest(secret: str) -> str:
 
 def _label(text: str) -> str:
     """Any database can hold it."""
-    return text[:_LABEL_LENGTH].replace("\0", "\ufffd")
+    return text.replace("\0", "\ufffd")
