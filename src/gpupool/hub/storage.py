@@ -26,7 +26,8 @@ class Storage(NamedTuple):
             )
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (self.folder / _LEDGER).open("a", encoding="ascii") as ledger:
-            ledger.write("".join(f"{json.dumps(str(file.absolute()))}\n" for file in files))
+            # The line break comes first, so that an entry never joins one that was cut short.
+            ledger.write("".join(f"\n{json.dumps(str(file.absolute()))}" for file in files))
 
 
 def used_bytes(folder: Path) -> int:
@@ -56,7 +57,7 @@ def _downloads(folder: Path) -> set[Path]:
 
 
 def _path(line: bytes) -> Path | None:
-    """None for a line that a full disk or a crash cut short: its download never began."""
+    """None for a blank line, or one that a full disk or a crash cut short: its download never began."""
     try:
         return Path(json.loads(line))
     except ValueError:
