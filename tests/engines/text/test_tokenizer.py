@@ -6,6 +6,7 @@ import pytest
 
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
 from gpupool.errors import ModelError
+from gpupool.protocol.tasks import Message
 from tests.engines.tiny import BOS, EOS, ID, sentencepiece, write_model
 
 
@@ -59,3 +60,24 @@ def test_a_tokenizers_own_code_is_not_run_unless_allowed(tmp_path):
     with pytest.raises(ModelError, match="Set trust_remote_code"):
         Tokenizer.load(tmp_path)
     assert not ran.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_a_config_with_a_byte_order_mark_is_named_with_its_fix(tmp_path, name, encoding):
+    path = write_model(tmp_path) / name
+    path.write_text(path.read_text("utf-8"), encoding)
+    with pytest.raises(ModelError, match=rf"\b{name} starts with a byte order mark.*without a BOM"):
+        Tokenizer.load(tmp_path)
+
+
+def test_a_templates_byte_order_mark_stays_out_of_the_prompt(tmp_path):
+    path = write_model(tmp_path) / "chat_template.jinja"
+    path.write_text(path.read_text("utf-8"), "utf-8-sig")
+    assert Tokenizer.load(tmp_path).template.render([Message("user", "a")]) == "<s>[user]a[reply]"
+
+
+def test_a_generation_config_that_is_no_object_is_named(tmp_path):
+    (tmp_path / "generation_config.json").write_text("[]")
+    with pytest.raises(ModelError, match=r"generation_config\.json is not a JSON object"):
+        stop_tokens(tmp_path, Tokenizer(sentencepiece()))

@@ -1,7 +1,6 @@
 """A model's tokenizer: text to ids, and each id to its exact bytes."""
 
 import hashlib
-import json
 import re
 from pathlib import Path
 from typing import Self
@@ -11,6 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gpupool.engines.text.chat import ChatTemplate
 from gpupool.errors import ModelError
+from gpupool.modelspec.files import check_configs, read_object
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -39,6 +39,7 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
         remedy = "Check that the model's tokenizer files are there and whole."
+        check_configs(folder)
         try:
             inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -49,6 +50,8 @@ class Tokenizer:
                 ) from error
             cause = " ".join(str(error).split())
             raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). {remedy}") from error
+        if isinstance(inner.chat_template, str):  # an editor's byte order mark would open every prompt
+            inner.chat_template = inner.chat_template.removeprefix("\ufeff")
         tokenizer = cls(inner)
         if tokenizer.special.issuperset(range(tokenizer._size)):  # what transformers makes of missing files
             raise ModelError(f"The tokenizer in {folder} has no vocabulary. {remedy}")
@@ -109,13 +112,8 @@ class Tokenizer:
 def stop_tokens(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
     """Every id that any of the model's files calls the end of a text: they often disagree."""
     found = [tokenizer.eos]
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if not path.exists():
-            continue
-        try:
-            config = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ModelError(f"{path} is not valid JSON ({error}). Fetch the model again.") from error
+    for name in ("generation_config.json", "config.json"):
+        config = read_object(folder / name)
         for section in (config, config.get("text_config") or {}):
             eos = section.get("eos_token_id")
             found += eos if isinstance(eos, list) else [eos]
