@@ -53,3 +53,8 @@ def test_a_real_models_spec_counts_its_tied_embedding_once(smol):
     assert (spec.layers, spec.kv_heads, spec.head_dim, spec.context) == (30, 3, 64, 8192)
     assert spec.weight_bytes(range(30)) == 2 * 134_515_008
     assert spec.weight_bytes(range(10, 20)) == 2 * 10 * 3_540_096
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64", "float8_e8m0fnu", "complex64"])
+def test_another_programs_packed_weights_are_not_called_damaged(dtype):
+    assert read(save({"a": torch.empty(2, dtype=getattr(torch, dtype))}))["a"].dtype == dtype
