@@ -6,13 +6,26 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from gpupool.errors import ModelError
 from gpupool.runtime import loader
+from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.cpu.library import KernelsUnavailable
 from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.request import Request, SamplingParams
-from tests.runtime.tiny import VARIANTS, answers, finish, greedy, random_ids, reference, running, save_tiny
+from tests.runtime.tiny import (
+    SHAPE,
+    VARIANTS,
+    YARN,
+    answers,
+    finish,
+    greedy,
+    random_ids,
+    reference,
+    running,
+    save_tiny,
+)
 
 PROMPT = random_ids(30, seed=3)
 
@@ -61,6 +74,64 @@ def test_names_without_the_base_models_prefix(folder, expected):
     assert answer(folder) == expected
 
 
+def test_a_stored_output_layer_outranks_a_config_that_ties_it(folder, expected):
+    edit_config(folder, tie_word_embeddings=True)
+    assert answer(folder) == answer(folder, tuned=False) == expected == greedy(reference(folder), PROMPT, 8)
+
+
+@pytest.mark.parametrize("names", [["lm_head.weight"], ["lm_head.weight", "model.embed_tokens.weight"]])
+def test_a_tied_embedding_counts_once_under_any_name(tiny, weights_of, tmp_path, names):
+    def store(tensors):
+        table = tensors.pop("model.embed_tokens.weight")
+        return tensors | {name: table.clone() for name in names}
+
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    edit_weights(folder, store)
+    assert weights_of(folder).spec == weights_of(tiny("llama")).spec
+    assert answer(folder) == answer(tiny("llama"))
+
+
+@pytest.mark.parametrize("published_names", [True, False])
+def test_the_text_model_of_a_gemma_that_takes_pictures_is_paged(tmp_path, published_names):
+    torch.manual_seed(0)
+    text = SHAPE | VARIANTS["gemma3_text"][1] | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.1
+    model.save_pretrained(tmp_path, save_original_format=published_names)
+    assert ("language_model.model.norm.weight" in Checkpoint(tmp_path).shapes) == published_names
+    logprobs = reference(tmp_path)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+    with running(tmp_path) as runner:
+        assert runner.info.paged
+        [progress] = finish(runner, [Request(0, PROMPT, 0, logprobs=0, score_prompt=True)])[0]
+    expected = logprobs[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
+    assert [score.logprob for score in progress.prompt_scores] == pytest.approx(expected, abs=1e-4)
+
+
+def test_yarn_lengthens_the_context_past_the_stated_one(folder):
+    edit_config(
+        folder, max_position_embeddings=16, rope_parameters=YARN | {"original_max_position_embeddings": 16}
+    )
+    with running(folder) as runner:
+        assert runner.info.context == 64
+        assert answers(runner, [Request(0, PROMPT, 8)]) == [greedy(reference(folder), PROMPT, 8)]
+
+
+def test_a_config_that_asks_for_tuples_answers_alike(tiny, tmp_path):
+    folder = shutil.copytree(tiny("phi3"), tmp_path / "model")
+    edit_config(folder, return_dict=False)
+    assert answer(folder) == answer(tiny("phi3"))
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "phi3"])
+def test_the_largest_matrices_are_packed_while_memory_is_empty(tiny, monkeypatch, variant):
+    names, read = [], Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda self, name: names.append(name) or read(self, name))
+    answer(tiny(variant))
+    assert names[:2] == ["model.embed_tokens.weight", "lm_head.weight"]
+
+
 def test_auto_takes_the_weights_dtype_and_not_the_configs(folder):
     edit_config(folder, dtype="bfloat16")
     for dtype, stored in (("auto", "float32"), ("float16", "float16")):
@@ -100,6 +171,13 @@ def test_longrope_is_paged_only_below_its_original_length(tmp_path):
         (lambda folder: (folder / "config.json").write_text("{"), "config"),
         (lambda folder: edit_config(folder, model_type="unheard_of"), "unheard_of"),
         (lambda folder: edit_config(folder, intermediate_size=32), "config.json needs"),
+        (lambda folder: edit_config(folder, hidden_act="unheard_of"), "config.json .* no model.*unheard_of"),
+        (lambda folder: edit_config(folder, num_key_value_heads=0), "config.json .* no model"),
+        (lambda folder: edit_config(folder, model_type="olmo2", hidden_act="unheard_of"), "unheard_of"),
+        (
+            lambda folder: edit_config(folder, quantization_config={"bits": 4, "group_size": 64}),
+            "Choose its unquantised release",
+        ),
         (
             lambda folder: edit_weights(
                 folder, lambda all: {k: v for k, v in all.items() if "lm_head" not in k}
@@ -128,10 +206,22 @@ def test_a_folders_own_code_is_not_run(folder):
     assert not (folder / "ran").exists()
 
 
-def test_running_out_of_memory_fails_that_step_alone(folder, expected, monkeypatch):
-    def exhausted(*args):
-        raise torch.OutOfMemoryError
+def exhaust_card(*args):
+    raise torch.OutOfMemoryError
 
+
+def exhaust_ram(*args):
+    torch.empty(2**60)
+
+
+def test_running_out_of_ram_while_loading_gives_one_line(folder, monkeypatch):
+    monkeypatch.setattr(loader, "KVCachePool", exhaust_ram)
+    with pytest.raises(ModelError, match="out of memory"):
+        answer(folder)
+
+
+@pytest.mark.parametrize("exhausted", [exhaust_card, exhaust_ram, lambda *args: bytes(2**60)])
+def test_running_out_of_memory_fails_that_step_alone(folder, expected, monkeypatch, exhausted):
     with running(folder, max_batch=1) as runner:
         runner.add(Request(0, PROMPT, 8))
         runner.add(Request(1, PROMPT, 8))

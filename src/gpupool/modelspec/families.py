@@ -1,5 +1,6 @@
 """The model families that run on the paged runtime. Each has a parity test; any other runs whole."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -27,3 +28,16 @@ FAMILIES = {
     "gpt_oss": Family(),
     "gpt2": Family(base="transformer", layers="h", embedding="wte", final_norm="ln_f"),
 }
+
+# Models that also take pictures, and whose `text_config` is a model of one of those families.
+TEXT_INSIDE = {"gemma3"}
+
+_TEXT_PREFIX = re.compile(r"(?:model\.)?language_model\.(?:model\.)?")
+
+
+def text_name(name: str) -> str | None:
+    """What the text model alone calls a tensor of such a checkpoint. None for those that read pictures."""
+    inner = name[match.end() :] if (match := _TEXT_PREFIX.match(name)) else name
+    if inner.startswith("lm_head."):
+        return inner
+    return f"model.{inner}" if match else None

@@ -60,12 +60,15 @@ def describe_model(
     in_layer = re.compile(rf"(?:{family.base}\.)?{family.layers}\.(\d+)\.")
     grid = GRIDS.get(quantization or "")
     output = f"{family.embedding}.weight" if tied else "lm_head.weight"
+    if tied:  # a checkpoint may hold it under either name, or both
+        shapes = {n: shape for n, shape in shapes.items() if not n.endswith((output, "lm_head.weight"))}
+        shapes[output] = (config["vocab_size"], hidden)
     layer_bytes, head_bytes = [0] * layers, 0
     for name, shape in shapes.items():
         if match := in_layer.match(name):
             if int(match[1]) < layers:
                 layer_bytes[int(match[1])] += tensor_bytes(name, shape, width, grid)
-        elif not (tied and name == "lm_head.weight"):
+        else:
             head_bytes += tensor_bytes(
                 name, shape, width, OUTPUT_GRID if grid and name.endswith(output) else None
             )
@@ -91,4 +94,7 @@ def _steady_context(config: Mapping[str, Any]) -> int:
     rope = config.get("rope_parameters") or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    return int(config.get("max_position_embeddings") or config["n_positions"])
+    stated = int(config.get("max_position_embeddings") or config["n_positions"])
+    if rope.get("rope_type") == "yarn":  # Qwen's way to a longer context leaves the stated one as it is
+        return max(stated, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+    return stated

@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,7 +15,8 @@ from gpupool.modelspec.headers import TensorEntry, read_header
 class Checkpoint:
     """Safetensors are read, not mapped, so that a weight is in memory only where its caller puts it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str | None] = str) -> None:
+        """`rename` gives each stored tensor its name here, or None to leave it out."""
         self.folder = folder
         self._entries: dict[str, tuple[Path, TensorEntry]] = {}
         self._pickled: dict[str, torch.Tensor] = {}
@@ -30,6 +32,8 @@ class Checkpoint:
             raise ModelError(
                 f"The weights in {folder} cannot be read ({cause}). Download them again."
             ) from error
+        self._entries = {new: entry for name, entry in self._entries.items() if (new := rename(name))}
+        self._pickled = {new: tensor for name, tensor in self._pickled.items() if (new := rename(name))}
         self.shapes = {name: entry.shape for name, (_, entry) in self._entries.items()}
         self.shapes |= {name: tuple(tensor.shape) for name, tensor in self._pickled.items()}
         if not self.shapes:
@@ -53,7 +57,7 @@ class Checkpoint:
         data = torch.empty(entry.end - entry.start, dtype=torch.uint8)
         with path.open("rb") as file:
             file.seek(entry.start)
-            file.readinto(memoryview(data.numpy()))
+            file.readinto(data.numpy().data)
         return data.view(getattr(torch, entry.dtype)).view(entry.shape)
 
     def _files(self, name: str) -> list[Path]:

@@ -2,6 +2,8 @@
 
 import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from numpy.typing import ArrayLike
@@ -44,6 +46,19 @@ def return_memory() -> None:
     """Give the card back what torch holds for tensors that are gone."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raises `torch.OutOfMemoryError` on every device, as torch itself does only on a card."""
+    try:
+        yield
+    except MemoryError as error:
+        raise torch.OutOfMemoryError from error
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error) or "MPS backend out of memory" in str(error):
+            raise torch.OutOfMemoryError from error
+        raise
 
 
 def measure_bandwidth(device: torch.device) -> float:

@@ -4,15 +4,17 @@ import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from gpupool.errors import ModelError
+from gpupool.modelspec.families import TEXT_INSIDE, text_name
 from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
 from gpupool.runtime.checkpoint import Checkpoint
-from gpupool.runtime.device import CPU, compute_dtype, free_bytes, pick_device, return_memory
+from gpupool.runtime.device import CPU, compute_dtype, free_bytes, memory_errors, pick_device, return_memory
 from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.llama_weights import is_llama_shaped
 from gpupool.runtime.loader import ShardedModelLoader
@@ -31,14 +33,16 @@ CORES = torch.get_num_threads()  # read before any runner changes it
 # Tokens in a step: enough to reach the device's peak, and few enough that streams go on beside a long prompt.
 CPU_STEP_ROWS = 256
 CARD_STEP_ROWS = 2048
+_OUTER_SETTINGS = ("quantization_config", "tie_word_embeddings")  # stated beside a text_config, not in it
 
 
 def load_runner(folder: Path, options: LoadOptions) -> Runner:
     device = pick_device(options)
     config = _read_config(folder, options)
-    checkpoint = Checkpoint(folder)
+    text = _text_model(config)
+    reason = "it brings its own code" if _has_own_code(config) else why_not_paged(text.to_dict())
+    checkpoint = Checkpoint(folder) if reason or text is config else Checkpoint(folder, text_name)
     dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    reason = "it brings its own code" if _has_own_code(config) else why_not_paged(config.to_dict())
     if reason and options.quantization:
         raise ModelError(
             f"This model cannot run as {options.quantization}: {reason}. Leave quantization unset."
@@ -46,11 +50,12 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
     with ExitStack() as resources:
         resources.callback(return_memory)
         try:
-            if reason is None:
-                weights = ModelWeights(config, checkpoint, dtype, options.quantization, device)
-                return _load_paged(weights, device, options, resources)
-            log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
-            return _load_whole(config, checkpoint, dtype, device, options, resources)
+            with memory_errors():
+                if reason is None:
+                    weights = ModelWeights(text, checkpoint, dtype, options.quantization, device)
+                    return _load_paged(weights, device, options, resources)
+                log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
+                return _load_whole(config, checkpoint, dtype, device, options, resources)
         except torch.OutOfMemoryError as error:
             raise ModelError(OUT_OF_MEMORY) from error
 
@@ -133,15 +138,19 @@ def _load_whole(
     if device != card:
         log.warning("The model does not fit the card, and runs on the slower CPU.")
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=compute_dtype(dtype, device),
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
         )
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
+    except Exception as error:  # a model's own code, or a quantisation's library, may raise anything
+        if getattr(config, "quantization_config", None):
+            remedy = "Choose its unquantised release, or a 4-bit AWQ or GPTQ one."
+            raise _unusable(checkpoint.folder, error, remedy) from error
         raise _unusable(checkpoint.folder, error) from error
+    model, report = loaded
     if report["missing_keys"]:  # transformers would fill them with noise
         raise _unusable(checkpoint.folder, ValueError(f"its weights lack {min(report['missing_keys'])}"))
     text = config.get_text_config()
@@ -172,15 +181,22 @@ def _read_config(folder: Path, options: LoadOptions) -> PreTrainedConfig:
     return config
 
 
+def _text_model(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config itself, unless the model also takes pictures and its text model can run alone."""
+    if config.model_type not in TEXT_INSIDE:
+        return config
+    text = config.get_text_config()
+    shared = {key: value for key, value in config.to_dict().items() if key in _OUTER_SETTINGS}
+    return type(text).from_dict(text.to_dict() | shared)
+
+
 def _has_own_code(config: PreTrainedConfig) -> bool:
     return not type(config).__module__.startswith("transformers.")
 
 
-def _unusable(folder: Path, error: Exception) -> ModelError:
+def _unusable(folder: Path, error: Exception, remedy: str = "Choose a causal language model.") -> ModelError:
     cause = " ".join(str(error).split())[:200]
-    return ModelError(
-        f"The model in {folder} cannot generate text here ({cause}). Choose a causal language model."
-    )
+    return ModelError(f"The model in {folder} cannot generate text here ({cause}). {remedy}")
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
+from gpupool.runtime.device import memory_errors
 from gpupool.runtime.executor import Executor
 from gpupool.runtime.request import Progress, Request
 from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
@@ -59,7 +60,8 @@ class PagedRunner:
             torch.set_num_threads(self._threads)
         while len(self._in_flight) < self._executor.depth and (plan := self._scheduler.plan()):
             try:
-                self._executor.submit(plan.step)
+                with memory_errors():
+                    self._executor.submit(plan.step)
             except torch.OutOfMemoryError:
                 self._fail(plan)
                 return
@@ -70,7 +72,8 @@ class PagedRunner:
         if self._in_flight:
             plan = self._in_flight.popleft()
             try:
-                progress = self._commit(plan, self._executor.collect())
+                with memory_errors():
+                    progress = self._commit(plan, self._executor.collect())
             except torch.OutOfMemoryError:
                 self._fail(plan)
         failures, self._failures = self._failures, []

@@ -82,12 +82,13 @@ class StockShard(ModelShard):
         final_norm, embedding = getattr(base, family.final_norm), getattr(base, family.embedding)
         setattr(base, family.final_norm, nn.Identity())
         delattr(base, family.embedding)
-        self._fill(base, family.base, weights)
+        # The largest matrices go first, so that their unpacked copies are gone before memory fills.
         if layers.start == 0:
-            table, output = self._matrix(weights.embedding(), None), weights.output()
+            table = self._matrix(weights.embedding(), None)
             setattr(base, family.embedding, Lookup(table, getattr(embedding, "embed_scale", None)))
-            self._output: Matrix = table if output is None else self._matrix(output, None)
+            self._output: Matrix = table if weights.spec.tied else self._matrix(weights.output(), None)
             self._final_norm = self._fill(final_norm, f"{family.base}.{family.final_norm}", weights)
+        self._fill(base, family.base, weights)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
         self._incoming = None if hidden is None else hidden.to(self._dtype)[None]
@@ -96,6 +97,7 @@ class StockShard(ModelShard):
             inputs_embeds=self._incoming,
             position_ids=upload(step.layout.positions[None], torch.int64, self.device),
             use_cache=False,
+            return_dict=True,
             paging=(self._attention(step, self.device), self.pool),
         )
         states: torch.Tensor = output.last_hidden_state[0].float()

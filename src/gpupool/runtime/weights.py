@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from gpupool.errors import ModelError
+from gpupool.modelspec.families import FAMILIES
 from gpupool.modelspec.quantization import GRIDS, OUTPUT_GRID, Grid, Quantization, resolve_quantization
 from gpupool.modelspec.spec import describe_model
 from gpupool.runtime.checkpoint import Checkpoint
@@ -33,11 +34,18 @@ class ModelWeights:
         self.config = config
         self.dtype = dtype
         self.quantization = resolve_quantization(config.to_dict(), quantization)
-        self.spec = describe_model(config.to_dict(), checkpoint.shapes, dtype.itemsize, self.quantization)
         self._grid = GRIDS.get(self.quantization or "")
         self._workbench = device if device.type == "cuda" else CPU
         self._checkpoint = checkpoint
-        parameters = self.skeleton().named_parameters(remove_duplicate=False)
+        try:
+            settings = config.to_dict() | {"tie_word_embeddings": self._is_tied()}
+            self.spec = describe_model(settings, checkpoint.shapes, dtype.itemsize, self.quantization)
+            parameters = self.skeleton().named_parameters(remove_duplicate=False)
+        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"config.json in {checkpoint.folder} describes no model that can be built ({error!r}). "
+                "Use the config that came with these weights."
+            ) from error
         self._shapes = {name: parameter.shape for name, parameter in parameters}
 
     def skeleton(self, attention: str = "eager") -> Any:
@@ -91,6 +99,16 @@ class ModelWeights:
         if not self._grid:
             return self.matrix("lm_head.weight")
         return self._on_grid(self.read("lm_head.weight"), OUTPUT_GRID)
+
+    def _is_tied(self) -> bool:
+        """A fine-tuned model may store an output layer of its own, and keep a config that denies it."""
+        family = FAMILIES[self.config.model_type]
+        names = (f"{family.base}.{family.embedding}.weight", "lm_head.weight")
+        if not self.config.tie_word_embeddings:
+            return False
+        if not all(name in self._checkpoint.shapes for name in names):
+            return True
+        return torch.equal(*(self._checkpoint.read(name).to(self.dtype) for name in names))
 
     def _matrix(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Weight:
         owner = name.removesuffix("weight")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from gpupool.runtime.device import memory_errors
 from gpupool.runtime.request import Progress, Request
 from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
 from gpupool.runtime.sampler import sample, score
@@ -30,6 +31,7 @@ class _Answer:
         self.future.add_done_callback(lambda _: self.progress.put(None))
 
     @torch.inference_mode()
+    @memory_errors()
     def _generate(self, model: Any) -> None:
         sequence, request = self.sequence, self.sequence.request
         ids = torch.tensor([sequence.tokens], device=model.device)
