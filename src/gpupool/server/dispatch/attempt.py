@@ -44,7 +44,7 @@ class Attempt:
         self.offer = offer
         self.worker = offer.worker  # this and the next two are as they were at the start
         self.context = offer.context
-        self.fingerprint = offer.model.info and offer.model.info.fingerprint
+        self.fingerprint = offer.model.info.fingerprint if offer.model.info else None
         self.settled = False  # the worker has forgotten it, so there is nothing more to say
         self.released = False
         self.error: TaskError | None = None

@@ -70,7 +70,8 @@ class Seating:
         if not expected.hopeful and not claim.returning:
             raise _error(expected.failure)
         self.queue.add(claim)
-        seat = self._seats[claim] = asyncio.get_running_loop().create_future()
+        seat: asyncio.Future[Attempt] = asyncio.Future()
+        self._seats[claim] = seat
         try:
             return await asyncio.shield(seat)
         except asyncio.CancelledError:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from gpupool.protocol.events import Accepted, Failed, Output, TaskError
+from gpupool.protocol.events import Accepted, ErrorCode, Failed, Output, TaskError
 from gpupool.protocol.tasks import Task
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.attempt import Attempt, AttemptLost
@@ -176,6 +176,6 @@ class Stream:
             failure = replace(failure, message=f"{failure.message} The last said: {cause.failure.message}")
         elif self._delivered and cause.failure != failure:
             message = f"The answer broke off: {cause.failure.message} {failure.message}"
-            code = "overloaded" if failure.code == "overloaded" else "unavailable"
+            code: ErrorCode = "overloaded" if failure.code == "overloaded" else "unavailable"
             failure = Failed(code, message, retry_after=failure.retry_after)
         return Stranded(failure, self.vanished)
