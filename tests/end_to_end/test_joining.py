@@ -50,6 +50,7 @@ def test_the_printed_line_joins_over_tls_and_both_sides_can_restart(tmp_path):
         server.restart()
         wait_until(lambda: worker.view["status"] == "online")
         assert (route(server), len(worker.journal("loading"))) == (["one"], 1)
+        assert f"No link to {server.root} (server.url)" in worker.stderr
 
         assert worker.stop(signal.SIGTERM) == 0
         server.restart()

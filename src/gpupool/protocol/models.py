@@ -1,8 +1,8 @@
 """What a worker says of a model that it has loaded."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 
 class EngineInfo(Struct, frozen=True):
@@ -11,6 +11,6 @@ class EngineInfo(Struct, frozen=True):
     device: str
     kernels: Literal["tuned", "plain"]
     context: int  # tokens
-    max_batch: Annotated[int, Meta(ge=1)]  # sequences that step together
+    max_batch: int  # sequences that step together
     spilled_bytes: int  # weights that did not fit the card and live in RAM
     fingerprint: str

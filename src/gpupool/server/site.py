@@ -59,11 +59,10 @@ def open_site(
         url, public = (str(httpx2.URL(scheme=scheme, host=each, port=port)) for each in (inside, outside))
         if public_url is not None:
             public = _checked(public_url if "://" in public_url else f"{scheme}://{public_url}")
+        certificate = load_certificate(*tls) if isinstance(tls, tuple) else None
         if tls == "auto":
             hosts = {"localhost", inside, outside, httpx2.URL(public).raw_host.decode()}
             certificate = own_certificate(data, hosts)
-        else:
-            certificate = load_certificate(*tls) if tls else None
         yield Site(listener, url, public, certificate)
 
 

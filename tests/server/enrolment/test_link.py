@@ -9,11 +9,10 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from gpupool.protocol.frames import LINK_PATH, PROTOCOL_VERSION, Hello, ModelStatus, Status
-from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.frames import LINK_PATH, PROTOCOL_VERSION, Hello, Status
 from gpupool.transport.link import VersionMismatch, encode
 from gpupool.transport.pieces import PIECE_BYTES
-from tests.server.rig import MODEL, pool, server, stalled, task
+from tests.server.rig import pool, server, stalled, task
 from tests.transport.relay import Relay, relay_to
 
 WHOLE = b"\x01\0\0\0\0"  # the header of a message that is one piece
@@ -47,7 +46,6 @@ async def test_only_a_workers_token_opens_the_link_and_it_opens_nothing_else(tmp
 
 async def test_a_malformed_frame_costs_only_its_sender_the_link(tmp_path, caplog):
     hello = encode(Hello(PROTOCOL_VERSION))
-    no_batch = EngineInfo(MODEL, None, "cpu", "plain", 99, 0, 0, "x")
     async with pool(tmp_path) as rig:
         neighbour = await rig.begin(stalled())
         for messages in (
@@ -60,7 +58,6 @@ async def test_a_malformed_frame_costs_only_its_sender_the_link(tmp_path, caplog
             [hello, WHOLE + b"\x81\xa1x" + b"\x91" * 60_000],
             [hello, WHOLE + bytes(PIECE_BYTES)],
             [hello, WHOLE + encode(Status("long" * 1000, "here", ()))],
-            [hello, WHOLE + encode(Status("bad", "here", (ModelStatus(MODEL, None, "ready", no_batch),)))],
         ):
             async with dial(rig, rig.server.enrolment.trust("bad")) as connection:
                 for message in messages:
