@@ -76,6 +76,7 @@ def test_the_planned_size_is_the_size_held(tmp_path, weights_of, name):
         ("qwen2", GPTQ),
         ("qwen2", GPTQ | {"desc_act": True}),
         ("qwen2", GPTQ | {"group_size": -1, "checkpoint_format": "gptq_v2"}),
+        ("qwen2", GPTQ | {"format": "gptq_v2"}),
     ],
     ids=str,
 )

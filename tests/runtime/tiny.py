@@ -175,7 +175,7 @@ def save_packed(folder, source, stated):
             columns = (0, 2, 4, 6, 1, 3, 5, 7)
             parts = {"qweight": words(codes, columns), "qzeros": words(zeros, columns)}
         else:
-            stored_zeros = zeros if stated.get("checkpoint_format") == "gptq_v2" else zeros - 1
+            stored_zeros = zeros if "gptq_v2" in stated.values() else zeros - 1
             qweight = words(codes.T, range(8)).T.contiguous()
             parts = {"qweight": qweight, "qzeros": words(stored_zeros, range(8)), "g_idx": group_of.int()}
         packed |= {

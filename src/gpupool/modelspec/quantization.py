@@ -28,9 +28,14 @@ def checkpoint_quantization(config: Mapping[str, Any]) -> Quantization | None:
         return None
     if method == "awq" and version.lower() == "gemm":
         return "awq"
-    if method == "gptq" and stated.get("checkpoint_format", "gptq") in ("gptq", "gptq_v2"):
+    if method == "gptq" and gptq_format(stated) in ("gptq", "gptq_v2"):
         return "gptq"
     return None
+
+
+def gptq_format(stated: Mapping[str, Any]) -> str:
+    """From a quantization_config, where it has an older and a newer name."""
+    return str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
 
 
 def resolve_quantization(config: Mapping[str, Any], asked: Quantization | None) -> Quantization | None:

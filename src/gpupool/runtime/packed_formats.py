@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gpupool.errors import ModelError
+from gpupool.modelspec.quantization import gptq_format
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.quantized import Quantized
 
@@ -29,7 +30,7 @@ def read_packed(
             codes, zeros = _nibbles(words, AWQ_ORDER).T, _nibbles(zero_words, AWQ_ORDER)
         else:
             codes, zeros = _nibbles(words.T, IN_ORDER), _nibbles(zero_words, IN_ORDER)
-            if stated.get("checkpoint_format") != "gptq_v2":
+            if gptq_format(stated) != "gptq_v2":
                 zeros = (zeros + 1) & 15  # the first format stores them less one
             if stated.get("desc_act"):  # inputs were grouped by importance, and g_idx gives each one's group
                 order = checkpoint.read(owner + "g_idx").to(device).argsort(stable=True)
