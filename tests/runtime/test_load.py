@@ -24,6 +24,7 @@ from tests.runtime.tiny import (
     random_ids,
     reference,
     running,
+    save_packed,
     save_tiny,
 )
 
@@ -91,15 +92,26 @@ def test_a_tied_embedding_counts_once_under_any_name(tiny, weights_of, tmp_path,
     assert answer(folder) == answer(tiny("llama"))
 
 
-@pytest.mark.parametrize("published_names", [True, False])
-def test_the_text_model_of_a_gemma_that_takes_pictures_is_paged(tmp_path, published_names):
+def save_gemma_with_vision(folder, published_names=True):
     torch.manual_seed(0)
     text = SHAPE | VARIANTS["gemma3_text"][1] | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = AutoModelForCausalLM.from_config(Gemma3Config(text_config=text, vision_config=vision))
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.1
-    model.save_pretrained(tmp_path, save_original_format=published_names)
+    model.save_pretrained(folder, save_original_format=published_names)
+    return folder
+
+
+def test_the_awq_release_of_a_gemma_that_takes_pictures(tmp_path):
+    plain = save_gemma_with_vision(tmp_path / "plain")
+    packed = save_packed(tmp_path / "packed", plain, {"quant_method": "awq", "group_size": 32})
+    assert answer(packed) == greedy(reference(plain), PROMPT, 8)
+
+
+@pytest.mark.parametrize("published_names", [True, False])
+def test_the_text_model_of_a_gemma_that_takes_pictures_is_paged(tmp_path, published_names):
+    save_gemma_with_vision(tmp_path, published_names)
     assert ("language_model.model.norm.weight" in Checkpoint(tmp_path).shapes) == published_names
     logprobs = reference(tmp_path)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
     with running(tmp_path) as runner:

@@ -86,7 +86,9 @@ class StockShard(ModelShard):
         if layers.start == 0:
             table = self._matrix(weights.embedding(), None)
             setattr(base, family.embedding, Lookup(table, getattr(embedding, "embed_scale", None)))
-            self._output: Matrix = table if weights.spec.tied else self._matrix(weights.output(), None)
+            output = weights.output()
+            self._output: Matrix = table if output is None else self._matrix(output, None)
+            del output
             self._final_norm = self._fill(final_norm, f"{family.base}.{family.final_norm}", weights)
         self._fill(base, family.base, weights)
 
