@@ -212,6 +212,7 @@ def test_bad_lines_are_given_by_number(gpupool, tmp_path):
     path.write_text(path.read_text() + "{broken\n[]\n")
     refused = gpupool("batch", "submit", path)
     assert_one_line(refused, "Line 2")
+    assert refused[2].count("Line 2") == 1
     assert "\nLine 3" in printed(gpupool(*re.search("`gpupool (.*?)`", refused[2])[1].split()))
 
 

@@ -63,6 +63,14 @@ def test_a_self_signed_server_is_trusted_only_by_its_pin_or_certificate(shared, 
     assert connect(server.url, server.key, certificate=tmp_path / "pool.pem").workers()[0].name == "one"
 
 
+def test_the_chat_command_names_the_pin_that_it_lacks_and_finds_the_local_one(shared):
+    assert (
+        "GPUPOOL_PIN"
+        in shared.workers[0].command("chat", "hi", env={"GPUPOOL_URL": shared.server.url}).stderr
+    )
+    assert shared.command("chat", "hi").stdout.startswith("0 1 ")
+
+
 def test_chat(client):
     result = client.chat("hello", max_tokens=3, priority=2)
     assert (result.response, result.finish_reason, result.usage.completion_tokens) == ("0 1 2 ", "length", 3)

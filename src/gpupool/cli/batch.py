@@ -136,8 +136,6 @@ def cancel(
 
 
 def _report(client: "Client", found: "Batch", wait: bool, timeout: float | None, as_json: bool) -> None:
-    from gpupool.client.batches import describe
-
     if wait or timeout is not None:
         _follow(client, found.id, timeout, as_json)
     elif as_json:
@@ -147,14 +145,14 @@ def _report(client: "Client", found: "Batch", wait: bool, timeout: float | None,
             {
                 "Batch": found.id,
                 "Status": found.status,
-                "Progress": _progress(found) if found.request_counts.total else None,
+                "Progress": _progress(found),
                 "Waiting": found.gpupool.waiting_reason,
                 "Model": found.model,
                 "Created": _created(found),
             }
         )
         for error in found.errors.data if found.errors else ():
-            print(cell(describe(error)))
+            print(cell(error.message))
 
 
 def _follow(client: "Client", batch_id: str, timeout: float | None, as_json: bool) -> None:
@@ -182,6 +180,8 @@ def _follow(client: "Client", batch_id: str, timeout: float | None, as_json: boo
 
 def _progress(found: "Batch") -> str:
     counts, more = found.request_counts, found.gpupool
+    if found.status == "failed":
+        return "not started, because of faults in its file"
     others = {"failed": counts.failed, "cancelled": more.cancelled, "running": more.running}
     parts = [f"{counts.completed:,} of {_lines(counts.total)} answered"]
     parts += [f"{count:,} {name}" for name, count in others.items() if count]

@@ -14,7 +14,7 @@ from gpupool.client.errors import BadBatchError
 from gpupool.client.session import segment
 from gpupool.client.waiting import Deadline, until_ended
 from gpupool.errors import GpupoolError
-from gpupool.protocol.batches import Batch, BatchRequest, Deleted, Endpoint, File, LineError, ResultLine
+from gpupool.protocol.batches import Batch, BatchRequest, Deleted, Endpoint, File, ResultLine
 
 Sent = Callable[[int, int], object]  # the bytes sent so far, and the file's size
 
@@ -39,10 +39,6 @@ class _Upload(io.FileIO):
         if self._progress:
             self._progress(self.tell(), self._size)
         return piece
-
-
-def describe(error: LineError) -> str:
-    return error.message if error.line is None else f"Line {error.line}: {error.message}"
 
 
 class BatchCalls(Base):
@@ -96,7 +92,7 @@ class BatchCalls(Base):
         )
         if batch.errors and (errors := batch.errors.data):
             more = f" `gpupool batch show {batch.id}` lists more faults." if errors[1:] else ""
-            raise BadBatchError(f"The batch was not started. {describe(errors[0])}{more}", errors)
+            raise BadBatchError(f"The batch was not started. {errors[0].message}{more}", errors)
         return batch
 
     async def batches(self) -> list[Batch]:

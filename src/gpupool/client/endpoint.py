@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gpupool.client.address import Address
+from gpupool.client.session import unreachable
 from gpupool.errors import GpupoolError
 
 # A first token can wait behind a model's load and a long prefill.
@@ -97,7 +98,9 @@ class Endpoint:
             self._check(response)
             models = msgspec.json.decode(response.content, type=_Models).data
         if not models:
-            raise EndpointError(f"{self.url} serves no model now: wait for one to load, or give --model")
+            raise EndpointError(
+                f"{self.url} serves no model now: give --model, or see why in `gpupool status`"
+            )
         return models[0].id
 
     def chat(
@@ -147,8 +150,7 @@ class Endpoint:
         try:
             yield
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            advice = "start it with `gpupool up`, or check the URL"
-            raise EndpointError(f"Cannot reach a server at {self.url} ({error}): {advice}") from None
+            raise EndpointError(str(unreachable(str(self.url), error))) from None
         except (httpx2.SSEError, msgspec.DecodeError, UnicodeError) as error:
             raise EndpointError(
                 f"{self.url} does not answer as OpenAI does ({error}): check the URL"

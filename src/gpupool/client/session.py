@@ -133,12 +133,12 @@ class Session:
         try:
             response = await self.wire.send(request)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-            raise _unreachable(url, error) from None
+            raise unreachable(url, error) from None
         except httpx2.TimeoutException:
             raise RequestError(f"{url} did not answer in time: see the server's log", passing=True) from None
         except httpx2.HTTPError as error:
             cause = str(error) or type(error).__name__
-            advice = "see the server's log, and whether the URL needs https://"
+            advice = "see the server's log" + (", or try https://" if url.startswith("http:") else "")
             raise RequestError(f"The connection to {url} broke ({cause}): {advice}", passing=True) from None
         if not response.is_success:
             raise self._refusal(response)
@@ -192,7 +192,7 @@ def _worth_retrying(error: RequestError, repeatable: bool) -> bool:
     return error.passing and (repeatable or untouched)
 
 
-def _unreachable(url: str, error: Exception) -> UnreachableError:
+def unreachable(url: str, error: Exception) -> UnreachableError:
     cause: BaseException | None = error
     while cause and not isinstance(cause, ssl.SSLError):
         cause = cause.__cause__ or cause.__context__
