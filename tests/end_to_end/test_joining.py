@@ -177,6 +177,7 @@ def test_leaving_with_the_server_up_and_purging_with_it_down(tmp_path):
         one, two = it.add_worker("one"), it.add_worker("two")
         assert one.command("leave").returncode == 0
         assert (one.process.wait(30), one.view) == (0, None)
+        assert "('one') left the pool" in it.server.stderr
         assert "`gpupool invite`" in refusal(one.command("worker"))
 
         ours, theirs = tmp_path / "downloaded", two.data / "notes.txt"

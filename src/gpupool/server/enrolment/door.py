@@ -53,6 +53,7 @@ def door_routes(enrolment: Enrolment, bus: Bus, timing: Timing, stopping: Callab
             worker = await _or_refusal(enrolment.revoke(worker.id, "worker.leave"))
         if isinstance(worker, Refusal):
             return await _deny(websocket, worker)
+        log.info("Worker %s (%r) left the pool", worker.id, worker.name)
         await websocket.accept()
 
     @router.websocket(LINK_PATH)
