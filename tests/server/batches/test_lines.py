@@ -46,7 +46,7 @@ def test_a_file_reads_alike_however_it_was_saved(start, end):
         (line(7), "invalid_request", "custom_id", "Expected `str`"),
         (line("b\0"), "invalid_request", "custom_id", "NUL"),
         (line("b").decode().encode("cp1252", "ignore"), "invalid_request", "content", "not UTF-8"),
-        (line("b", method="GET"), "invalid_request", "method", "GET"),
+        (line("b", method="GET"), "invalid_request", "method", "must be POST"),
         (line("b", url="/v1/completions"), "invalid_request", "url", CHAT),
         (line("b", {"temperature": 9}), "invalid_request", "body.temperature", "<= 2"),
         (line("b", {"model": "other"}), "mismatched_model", "body.model", "'m'"),

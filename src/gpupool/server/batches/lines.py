@@ -4,7 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Annotated, Literal, NamedTuple
+from typing import IO, Annotated, NamedTuple
 
 from msgspec import Meta, Raw, Struct
 
@@ -18,6 +18,7 @@ from gpupool.protocol.tasks import GenerateTask
 
 MAX_ERRORS = 100  # bad lines reported, after which the reading stops
 
+_SHAPE = "Each line holds one object, with `custom_id` and `body`."
 _BLANKS_PER_LINE = 9  # blank lines are free up to this many times the limit on lines
 _REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest]] = {
     "/v1/chat/completions": ChatRequest,
@@ -28,7 +29,7 @@ _REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest]] = {
 class _InputLine(Struct, frozen=True):
     custom_id: Annotated[str, Meta(min_length=1, max_length=512)]
     body: Raw
-    method: Literal["POST"] | None = None
+    method: str | None = None
     url: str | None = None
 
 
@@ -70,9 +71,12 @@ def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, Generat
     try:
         request = decode(line, _InputLine, limits)
     except TaskError as error:
-        raise invalid(error.failure.param, str(error).replace("The body", "It", 1)) from None
+        cause = str(error).replace("The body", "It", 1)
+        raise invalid(error.failure.param, f"{cause} {_SHAPE}") from None
     if "\0" in request.custom_id:
         raise invalid("custom_id", "`custom_id` holds a NUL. Leave that out.")
+    if (request.method or "POST").upper() != "POST":
+        raise invalid("method", "`method` must be POST.")
     if request.url not in (None, endpoint):
         raise invalid("url", f"`url` must be the batch's endpoint, {endpoint}.")
     try:
