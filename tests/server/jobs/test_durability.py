@@ -63,6 +63,7 @@ async def test_time_without_a_worker_is_not_charged_to_the_timeout(tmp_path):
         await control(rig, "pause")
         waiting = await eventually(lambda: show(rig, job), lambda seen: seen["status"] != "running")
         assert (waiting["status"], "not lending" in waiting["waiting_reason"]) == ("queued", True)
+        assert "Try again" not in waiting["waiting_reason"]
         await rig.add_worker("two")
         assert (await ended(rig, job))["result"]["response"] == counted(9)
 

@@ -49,7 +49,7 @@ class Contents:
 def split(file: IO[bytes], limits: Limits) -> Iterator[tuple[int, int, bytes]]:
     """The number, offset and bytes of each line that is not blank. Raises `TaskError` past a limit."""
     # Latin-1 keeps one character to a byte, so offsets stay exact while every kind of line end is found.
-    text = io.TextIOWrapper(file, "latin-1", newline="")  # type: ignore[type-var]
+    text = io.TextIOWrapper(file, "latin-1", newline="")
     number = offset = requests = 0
     try:
         while line := text.readline(limits.max_body_bytes + 1).encode("latin-1"):

@@ -149,7 +149,7 @@ class Batches:
         await self.meter.admit(caller, None)
 
         def read() -> Contents:
-            with disk_errors(), path.open("rb") as source:
+            with disk_errors(), path.open("rb", buffering=2**20) as source:
                 return survey(source, request.endpoint, self.limits)
 
         contents = await asyncio.to_thread(read)
@@ -190,7 +190,8 @@ class Batches:
                     }
                     for index, line in enumerate(contents.lines)
                 ]
-                connection.execute(insert(jobs).values(common), lines)
+                # With RETURNING, SQLAlchemy sends many rows in each statement.
+                connection.execute(insert(jobs).returning(jobs.c.seq), [common | line for line in lines])
             return batch_id
 
         accepted = await self._db.write(write)

@@ -6,6 +6,7 @@ writes, results wait in memory and nothing more starts; and a server never reaps
 
 import asyncio
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -33,6 +34,7 @@ from gpupool.server.store.database import Database
 from gpupool.server.terms import Outlook, Terms
 
 _TICKS_PER_LEASE = 10
+_TRY_AGAIN = re.compile(r"(\. Try|, then try) again( later)?\.$")  # wrong advice for work that is kept
 _MOST_AT_ONCE = 256  # claims for one model in one round
 
 log = logging.getLogger(__name__)
@@ -96,7 +98,8 @@ class Runner:
 
     def outlook(self, queue: Queue, caller: Caller) -> Outlook:
         """What to tell a client whose work is queued."""
-        return Outlook(0, self._trouble) if self._trouble else self._pool_outlook(queue, caller)
+        outlook = Outlook(0, self._trouble) if self._trouble else self._pool_outlook(queue, caller)
+        return replace(outlook, reason=outlook.reason and _TRY_AGAIN.sub(".", outlook.reason))
 
     def _pool_outlook(self, queue: Queue, caller: Caller) -> Outlook:
         terms = Terms(queue.lane, cross_region=queue.only_region is None)
