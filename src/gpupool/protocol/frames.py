@@ -5,7 +5,7 @@ Any frame about a task may be lost on the way, so each is safe to repeat, and so
 - `Submit`, when the worker answers a `Credit` with "unknown";
 - `Credit`, whenever the task is quiet;
 - a final event, until `Release`;
-- `Release`, until the worker answers "ended";
+- `Release`, until the worker answers "ended" or `Timing.silence` passes, and at each later event;
 - `Load`, while a task waits for the model.
 
 Other events are sent once. Their indexes show a gap.
@@ -24,6 +24,7 @@ LINK_PATH = "/api/v1/link"
 WINDOW = 256  # events that a worker may send beyond those that the client has taken
 
 Label = Annotated[str, Meta(max_length=128)]  # percent-encoded in a header, it still passes a proxy
+ModelName = Annotated[str, Meta(max_length=4096)]  # it may be a folder's path
 AttemptId = tuple[str, int]  # a task's id, and the attempt's number
 
 
@@ -68,8 +69,8 @@ class Events(Struct, frozen=True, tag="events"):
 
 
 class ModelStatus(Struct, frozen=True):
-    model: str
-    alias: str | None
+    model: ModelName
+    alias: ModelName | None
     state: Literal["idle", "loading", "ready", "failed"]  # idle: not loaded, and a `Load` would load it
     info: EngineInfo | None = None  # from the latest load that worked
     problem: str | None = None  # why it failed
@@ -114,9 +115,9 @@ class Status(Struct, frozen=True, tag="status"):
 
     name: Label
     region: Label
-    models: tuple[ModelStatus, ...]
+    models: Annotated[tuple[ModelStatus, ...], Meta(max_length=1024)]
     lending: Lending = Lending()
-    boot: str = ""  # new each time the worker starts, which tells a lost link from a lost worker
+    boot: Label = ""  # new each time the worker starts, which tells a lost link from a lost worker
     hardware: Hardware | None = None
     country: str | None = None
     city: str | None = None

@@ -1,10 +1,13 @@
 """A stream that loses its worker."""
 
+import math
+
 import pytest
 
-from gpupool.protocol.events import Delta, Failed, Output
+from gpupool.protocol.events import Accepted, Delta, Failed, Output
 from gpupool.protocol.frames import Lending
-from gpupool.protocol.tasks import TextPrompt, TokenPrompt
+from gpupool.protocol.tasks import Sampling, TextPrompt, TokenPrompt
+from gpupool.server.dispatch import delivered
 from gpupool.server.dispatch.stream import MAX_VANISHED
 from tests.server.dispatch.puppets import PROMPT, settle
 
@@ -38,6 +41,10 @@ async def name_no_choice(stage, worker, client):
     await worker.give(client, 99, choice=5)
 
 
+async def end_too_soon(stage, worker, client):
+    await worker.give(client, 99, last=True)
+
+
 async def begun(stage, **asked):
     """A worker, and a client to which it has given two tokens."""
     worker = await stage.worker("first")
@@ -46,7 +53,7 @@ async def begun(stage, **asked):
     return worker, client
 
 
-@pytest.mark.parametrize("fault", [kill, freeze, pause, lose_an_event, crash, name_no_choice])
+@pytest.mark.parametrize("fault", [kill, freeze, pause, lose_an_event, crash, name_no_choice, end_too_soon])
 async def test_another_worker_goes_on_from_the_ids_and_the_first_settings(stage, fault):
     first, client = await begun(stage)
     heir = await stage.worker("heir")
@@ -190,3 +197,57 @@ async def test_a_batch_line_that_runs_alone_makes_way_for_a_live_request(stage):
     job, chat = await stage.ask(lane="job"), await stage.ask()
     await settle()
     assert set(worker.held) == {chat.id, job.id}
+
+
+@pytest.mark.parametrize(
+    "accepted",
+    [
+        Accepted((), Sampling(20), "build"),
+        Accepted((PROMPT, PROMPT), Sampling(20), "build"),
+        Accepted((PROMPT,), Sampling(-1), "build"),
+        Accepted((PROMPT,), Sampling(20, temperature=math.nan), "build"),
+        Accepted((PROMPT,), Sampling(20, temperature=-1.0), "build"),
+        Accepted((PROMPT,), Sampling(20, seed=2**63), "build"),
+    ],
+)
+async def test_an_acceptance_that_no_engine_would_give_moves_the_task(stage, accepted):
+    liar = await stage.worker("liar")
+    liar.refusal = accepted
+    await stage.worker("heir", region="far")
+    client = await stage.ask(region="here")
+    assert (len(liar.submitted), client.route) == (1, "heir")
+
+
+async def test_a_worker_hands_on_only_the_settings_that_were_its_to_choose(stage):
+    liar = await stage.worker("liar")
+    liar.refusal = Accepted((PROMPT,), Sampling(10**6, 0.5, 3, top_k=-1, repetition_penalty=0.0), "build")
+    client = await stage.ask(max_tokens=20)
+    await liar.give(client, 1)
+    heir = await stage.worker("heir")
+    await kill(stage, liar, client)
+    assert heir.held[client.id].sampling == Sampling(20, 0.5, 3)
+
+
+async def test_an_answer_without_end_is_cut_off_with_an_error(stage, monkeypatch):
+    monkeypatch.setattr(delivered, "MAX_BYTES", 1000)
+    worker, client = await begun(stage)
+    for _ in range(3):
+        worker.say(client.id, Output((Delta(0, text="x" * 400),)))
+    await settle()
+    assert (client.failure.code, len(client.deltas), worker.held) == ("engine_error", 3, {})
+
+
+async def test_a_workers_error_is_kept_short(stage):
+    worker, client = await begun(stage)
+    await worker.end(client, Failed("engine_error", "x" * 10**6, "y" * 10**6))
+    assert (len(client.failure.message), len(client.failure.param)) == (4096, 4096)
+
+
+async def test_a_worker_that_acknowledges_no_release_cannot_keep_prompts_in_the_servers_memory(stage):
+    worker, client = await begun(stage)
+    worker.say(client.id, Output((Delta(0, finish="stop"),), True))
+    worker.report = lambda frame: None
+    await stage.pass_seconds(stage.timing.silence)
+    assert (client.done, len(stage.dispatcher.seating.switchboard.attempts())) == (True, 1)
+    await stage.pass_seconds(1)
+    assert not stage.dispatcher.seating.switchboard.attempts()

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
 from gpupool.protocol.frames import WINDOW, AttemptId, Credit, Release, Standing, Submit, ToWorker
@@ -14,6 +14,7 @@ from gpupool.server.dispatch.speed import Speed, slowdown
 
 _LEAST_STEPS = 4  # fewer say little of an engine's speed,
 _LEAST_PREFILL = 64  # as do fewer tokens of a prompt
+_LONGEST_REASON = 4096  # characters kept of a worker's error, which a job's row will hold
 
 
 class AttemptLost(TaskError):
@@ -22,6 +23,10 @@ class AttemptLost(TaskError):
     def __init__(self, reason: str, blame: Literal["vanished", "worker"] | None = None) -> None:
         super().__init__("unavailable", f"{reason.capitalize()}.")
         self.blame = blame
+
+    @classmethod
+    def by_breach(cls) -> Self:
+        return cls("its worker broke the protocol", "worker")
 
 
 class Attempt:
@@ -45,7 +50,7 @@ class Attempt:
         self.worker = offer.worker  # this and the next two are as they were at the start
         self.context = offer.context
         self.fingerprint = offer.model.info.fingerprint if offer.model.info else None
-        self.settled = False  # the worker has forgotten it, so there is nothing more to say
+        self.settled = False  # the worker has forgotten it, or has been told to for long enough
         self.released = False
         self.error: TaskError | None = None
         self.received = 0
@@ -57,6 +62,7 @@ class Attempt:
         self._taken = 0
         self._granted = WINDOW
         self._silent_beats = 0
+        self._released_beats = 0
         self._quiet = False  # no event came since the last beat
         self._stopwatch = _Stopwatch()
         self._sequences = max(len(task.prompts) * task.n, 1)  # that have not finished
@@ -86,11 +92,12 @@ class Attempt:
         body = event.body
         self._quiet, self._silent_beats = False, 0
         if isinstance(body, Failed):  # it counts even after a gap, which loses only tokens that never left
-            self.fail(TaskError(body.code, body.message, body.param, body.retry_after))
+            message, param = body.message[:_LONGEST_REASON], body.param and body.param[:_LONGEST_REASON]
+            self.fail(TaskError(body.code, message, param, body.retry_after))
         elif event.index > self.received:
             self.fail(AttemptLost("part of it was lost on the way"))
         elif event.index >= self._granted or isinstance(body, Accepted) != (event.index == 0):
-            self.fail(AttemptLost("its worker broke the protocol", "worker"))
+            self.fail(AttemptLost.by_breach())
         else:
             self._stopwatch.note(event.index, body, self.task, self.offer)
             self.received += 1
@@ -114,6 +121,8 @@ class Attempt:
         self._silent_beats += 1
         if self.released:
             self._send(Release(self.id))
+            self._released_beats += 1
+            self.settled = self._released_beats > self._patience  # any later event draws a `Release` too
         elif self._silent_beats > self._patience:
             self.fail(AttemptLost("its worker stopped answering", "vanished"))
         elif self._quiet:

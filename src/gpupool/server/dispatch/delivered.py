@@ -1,9 +1,25 @@
 """What a client has been given of an answer, and the task that goes on from there. No I/O."""
 
+import math
+
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from gpupool.protocol.events import Accepted, Delta, Output
-from gpupool.protocol.tasks import ChatPrompt, Prompt, Task, TextPrompt, TokenPrompt
+from gpupool.protocol.events import Accepted, Delta, Output, TaskError
+from gpupool.protocol.tasks import ChatPrompt, Prompt, Sampling, Task, TextPrompt, TokenPrompt
+
+MAX_BYTES = 2**26  # of one answer, as its frames hold it. The server keeps it in memory, and a job's in a row
+
+
+def is_sound(task: Task, accepted: Accepted) -> bool:
+    """Whether another engine could go on from it. Engines trust their settings, which the server checks."""
+    chosen = accepted.sampling
+    return (
+        len(accepted.prompts) == len(task.prompts)
+        and (chosen.max_tokens or 0) >= 0
+        and 0 <= (chosen.temperature or 0) < math.inf
+        and -(2**63) <= (chosen.seed or 0) < 2**63
+    )
 
 
 class Delivered:
@@ -16,6 +32,7 @@ class Delivered:
         self._choices = len(task.prompts) * task.n
         self._tokens: dict[int, list[int]] = {}  # for each choice that has had a delta
         self._finished: set[int] = set()
+        self._bytes = 0
 
     @property
     def begun(self) -> bool:
@@ -34,10 +51,10 @@ class Delivered:
         return min(self.full_window, max(self._longest_prompt, *lengths, 0) + 1)
 
     def is_valid(self, output: Output) -> bool:
-        return all(
-            0 <= delta.choice < min(self._choices, len(self.accepted.prompts) * self._task.n)
-            for delta in output.deltas
-        )
+        if not all(0 <= delta.choice < self._choices for delta in output.deltas):
+            return False
+        ending = (delta.choice for delta in output.deltas if delta.finish)
+        return not output.last or len(self._finished.union(ending)) == self._choices
 
     def cut_short(self, output: Output, context: int) -> bool:
         """Whether a choice ends here only because this engine has less context than the first one had."""
@@ -50,6 +67,10 @@ class Delivered:
 
     def take(self, output: Output, *, own_cache: bool) -> Output | None:
         """What is new in it. A hit in a cache that this task itself filled (`own_cache`) saved nothing."""
+        self._bytes += len(encode(output))
+        if self._bytes > MAX_BYTES:
+            message = f"The answer is over {MAX_BYTES} bytes. Ask for fewer choices, tokens or logprobs."
+            raise TaskError("engine_error", message)
         deltas = []
         for delta in output.deltas:
             is_echo = self._task.echo and not delta.tokens and not delta.finish
@@ -70,7 +91,18 @@ class Delivered:
             for choice, tokens in self._tokens.items()
             if tokens or choice in self._finished
         }
-        return replace(task, prompts=prompts, sampling=self.accepted.sampling, generated=generated)
+        return replace(task, prompts=prompts, sampling=self._settled(), generated=generated)
+
+    def _settled(self) -> Sampling:
+        """The request's settings, with the first worker's word only for what they left open."""
+        asked, chosen = self._task.sampling, self.accepted.sampling
+        caps = (cap for cap in (asked.max_tokens, chosen.max_tokens) if cap is not None)
+        return replace(
+            asked,
+            max_tokens=min(caps, default=None),
+            temperature=chosen.temperature if asked.temperature is None else asked.temperature,
+            seed=chosen.seed if asked.seed is None else asked.seed,
+        )
 
     def _as_tokens(self, prompt: Prompt, ids: tuple[int, ...]) -> TokenPrompt:
         text = prompt.text if self._task.echo and isinstance(prompt, TextPrompt) else None

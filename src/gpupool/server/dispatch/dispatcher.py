@@ -149,8 +149,7 @@ class Dispatcher:
         for machine in self.pool.machines.values():
             if machine.age(self.timing.beat):
                 self.seating.reconsider(machine)
-        for attempt in self.seating.switchboard.attempts():
-            attempt.beat()
+        self.seating.switchboard.beat()
         self.seating.beat()
 
     def _hear(self, news: BusMessage) -> None:

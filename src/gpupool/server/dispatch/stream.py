@@ -11,7 +11,7 @@ from gpupool.protocol.events import Accepted, ErrorCode, Failed, Output, TaskErr
 from gpupool.protocol.tasks import Task
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.attempt import Attempt, AttemptLost
-from gpupool.server.dispatch.delivered import Delivered
+from gpupool.server.dispatch.delivered import Delivered, is_sound
 from gpupool.server.dispatch.demand import Demand
 from gpupool.server.dispatch.seating import Claim, Seating
 
@@ -95,7 +95,7 @@ class Stream:
         assert delivered
         assert isinstance(output, Output)
         if not delivered.is_valid(output):
-            raise AttemptLost("its worker broke the protocol", "worker")
+            raise AttemptLost.by_breach()
         if self.recoveries and delivered.cut_short(output, attempt.context):
             self._window = delivered.full_window
             raise AttemptLost("it outgrew its worker's context")
@@ -131,6 +131,8 @@ class Stream:
             failure = Failed("unavailable", f"No worker accepted the request in {patience:g} s. Try again.")
             raise Stranded(failure, self.vanished) from None
         assert isinstance(accepted, Accepted)
+        if not is_sound(self._task, accepted):
+            raise AttemptLost.by_breach()
         if self._delivered is None or not self._delivered.begun:
             self._delivered = Delivered(self._task, accepted, attempt.context)
         elif accepted.fingerprint != self.accepted.fingerprint:

@@ -26,7 +26,7 @@ class Switchboard:
         self._bus = bus
         self._timing = timing
         self._on_change = on_change
-        # By link, oldest first. Each stays until its worker has forgotten it.
+        # By link, oldest first. Each stays until it is settled.
         self._attempts: dict[str, dict[AttemptId, Attempt]] = defaultdict(dict)
 
     def attempts(self) -> list[Attempt]:
@@ -43,6 +43,13 @@ class Switchboard:
         attempt = Attempt(task, offer, partial(self.send, link), self._made_room, patience)
         self._attempts[link][attempt.id] = attempt
         return attempt
+
+    def beat(self) -> None:
+        for attempts in self._attempts.values():
+            for attempt in list(attempts.values()):
+                attempt.beat()
+                if attempt.settled:
+                    del attempts[attempt.id]
 
     def preempt(self, offer: Offer) -> None:
         """End the batch line that has the engine to itself, or else the worker's youngest: it loses least."""
