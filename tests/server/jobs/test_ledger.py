@@ -1,6 +1,7 @@
 """The SQL of the queue: one result for each job, whichever server writes when."""
 
 import asyncio
+import sqlite3
 
 import pytest
 from sqlalchemy import event, insert, select
@@ -121,3 +122,13 @@ async def test_a_jobs_cost_does_not_grow_with_the_queue(tmp_path):
 
 def test_the_pace_leaves_out_the_time_when_nothing_ran():
     assert forecast.busy_seconds([(100, 104), (10, 13), (11, 12), (12, 15)]) == 9
+
+
+async def test_more_leases_are_renewed_than_one_statement_can_name(db):
+    def renew(connection):
+        connection.connection.driver_connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 4000)
+        return ledger.renew(connection, claims, 500)
+
+    await fill(db, 2500)
+    claims = await claim(db, now=0, count=2500)
+    assert await db.write(renew) == {f"job{n}" for n in range(2500)}

@@ -19,6 +19,7 @@ from gpupool.protocol.events import TaskError
 from gpupool.protocol.jobs import JobError
 from gpupool.protocol.limits import Limits
 from gpupool.server.jobs.tables import job_inputs, jobs, queues
+from gpupool.server.store.slices import slices
 from gpupool.server.store.upsert import upsert
 
 OPEN = ("queued", "running")
@@ -132,14 +133,13 @@ def peek(connection: Connection, queue: Queue, count: int) -> list[tuple[int, in
 
 def claim(connection: Connection, chosen: dict[int, Queue], now: float, lease: float) -> list[Claim]:
     """`chosen` is by seq, and the claims keep its order."""
-    if not chosen:
-        return []
-    rows = connection.execute(
+    taking = (
         update(jobs)
-        .where(jobs.c.seq.in_(chosen), jobs.c.status == "queued")
+        .where(jobs.c.status == "queued")
         .values(status="running", attempt=jobs.c.attempt + 1, started_at=now, lease_until=now + lease)
         .returning(jobs.c.seq, *_CLAIMED)
     )
+    rows = (row for part in slices(chosen) for row in connection.execute(taking.where(jobs.c.seq.in_(part))))
     claims = {seq: Claim(id_, attempt, chosen[seq], *rest) for seq, id_, attempt, *rest in rows}
     return [claims[seq] for seq in chosen if seq in claims]
 
@@ -154,10 +154,8 @@ def held(*claims: Claim) -> ColumnElement[bool]:
 
 def renew(connection: Connection, claims: Collection[Claim], until: float) -> set[str]:
     """Gives the ids of those that are still held."""
-    if not claims:
-        return set()
-    renewal = update(jobs).where(held(*claims)).values(lease_until=until).returning(jobs.c.id)
-    return set(connection.scalars(renewal))
+    renewal = update(jobs).values(lease_until=until).returning(jobs.c.id)
+    return {id_ for part in slices(claims) for id_ in connection.scalars(renewal.where(held(*part)))}
 
 
 def assign(connection: Connection, claim: Claim, worker_id: str, region: str) -> None:

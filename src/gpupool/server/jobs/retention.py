@@ -10,10 +10,10 @@ from sqlalchemy import ColumnElement, Connection, Executable, Table, delete, sel
 
 from gpupool.protocol.events import TaskError
 from gpupool.server.store.database import Database
+from gpupool.server.store.slices import SLICE
 
 _DAY = 86400
 _LONGEST_PAUSE = 3600  # seconds between sweeps
-_SLICE = 1000  # rows in a transaction
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def expiring(days: float | None, expire: Callable[[float], Awaitable[None]
 
 async def erase_where(db: Database, table: Table, *where: ColumnElement[bool]) -> None:
     """The search is a read, so that it holds up no writer."""
-    query = select(table.c.seq).where(*where).limit(_SLICE)
+    query = select(table.c.seq).where(*where).limit(SLICE)
     while found := await db.read(lambda connection: connection.scalars(query).all()):
         await db.write(partial(_execute, delete(table).where(table.c.seq.in_(found), *where)))
 

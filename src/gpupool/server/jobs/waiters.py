@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from gpupool.server.jobs.ledger import OPEN
 from gpupool.server.jobs.tables import jobs
 from gpupool.server.store.database import Database
+from gpupool.server.store.slices import slices
 
 
 class Waiters:
@@ -43,7 +45,11 @@ class Waiters:
         self.wake(self._events)
 
     async def catch_up(self) -> None:
-        """One query finds the jobs that ended on other servers."""
+        """Finds the jobs that ended on other servers."""
         if watched := set(self._events):
-            query = select(jobs.c.id).where(jobs.c.id.in_(watched), jobs.c.status.in_(OPEN))
-            self.wake(watched - await self._db.read(lambda connection: set(connection.scalars(query))))
+            self.wake(watched - await self._db.read(partial(_still_open, watched)))
+
+
+def _still_open(job_ids: Iterable[str], connection: Connection) -> set[str]:
+    query = select(jobs.c.id).where(jobs.c.status.in_(OPEN))
+    return {id_ for part in slices(job_ids) for id_ in connection.scalars(query.where(jobs.c.id.in_(part)))}
