@@ -214,3 +214,14 @@ async def test_the_admin_sees_the_jobs_that_are_still_in_the_database(rig):
         await submit(rig, region="Away", allow_cross_region=False)
     regions = {each["region"]: each for each in (await rig.http.get("/api/v1/queue")).json()}
     assert {name: each["waiting"]["job"] for name, each in regions.items()} == {"away": 3, "here": 0}
+
+
+async def test_a_guests_names_cost_other_keys_neither_their_default_model_nor_their_alias(tmp_path):
+    async with server(tmp_path) as rig:
+        await rig.add_worker(alias="chat")
+        await rig.add_worker("stranger", guest=True, model_id="Other/Model", alias="chat")
+        assert (await submit(rig))["model"] == MODEL
+        _, narrow = await new_key(rig, models=[MODEL], allow_guests=True)
+        for _ in range(3):
+            job = await submit(rig, params={"model": "chat"}, headers=narrow)
+            assert (await ended(rig, job, narrow))["worker_id"] == "one"

@@ -18,9 +18,10 @@ def test_a_request_is_refused_only_by_a_full_minute_and_told_the_exact_wait(limi
             admitted.append(now)
 
 
-def test_an_alias_passes_only_if_every_model_behind_it_is_allowed():
+def test_an_alias_passes_only_if_some_model_behind_it_is_allowed():
     allowed = frozenset({"org/small"})
     assert permits(allowed, "ORG/Small", [])
     assert permits(allowed, "Chat", [("chat", "Org/Small"), ("smart", "Org/Large")])
-    assert not permits(allowed, "Chat", [("chat", "Org/Small"), ("CHAT", "Org/Large")])
+    assert permits(allowed, "Chat", [("chat", "Org/Small"), ("CHAT", "Org/Large")])
+    assert not permits(allowed, "Chat", [("quick", "Org/Small"), ("CHAT", "Org/Large")])
     assert not permits(allowed, "Chat", [])

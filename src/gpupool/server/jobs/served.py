@@ -36,11 +36,8 @@ class ServedModels:
         known = await self._db.read(_read) | offered
         if name := _spelling(model, known):
             return name
-        usable = {
-            name: served
-            for name, served in (known if model else offered or known).items()
-            if self._meter.may_use(caller, name)
-        }
+        candidates = known if model else self._offered(guests=caller.allow_guests) or offered or known
+        usable = {name: served for name, served in candidates.items() if self._meter.may_use(caller, name)}
         if model is None and len(set(usable.values())) == 1:
             return min(usable, key=lambda name: name != usable[name])  # its id, rather than an alias
         choices = f"Name one of: {', '.join(sorted(usable))}." if usable else "Join a worker that serves one."
@@ -49,9 +46,10 @@ class ServedModels:
         missing = f"the model {model[:200]!r}" if model else "a model that this key may use"
         raise TaskError("model_not_found", f"The pool has never served {missing}. {choices}", "model")
 
-    def _offered(self) -> dict[str, str]:
+    def _offered(self, *, guests: bool = True) -> dict[str, str]:
         """Each id and alias, with the id that it stands for."""
-        models = (offer.model for offer in self._dispatcher.pool.offers() if offer.worker.online)
+        online = (offer for offer in self._dispatcher.pool.offers() if offer.worker.online)
+        models = (offer.model for offer in online if guests or not offer.worker.guest)
         return {
             name: model.model
             for model in models

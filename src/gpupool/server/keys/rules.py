@@ -26,11 +26,10 @@ def permits(allowed: frozenset[str], model: str, served: Iterable[Collection[str
     """`allowed` is casefolded. `served` gives the names of each model on each worker.
 
     Workers choose their own aliases, so one name may mean several models. A name that is not itself allowed
-    passes only if every model that it could reach is.
+    passes if some model behind it is, and dispatch then chooses among the allowed ones alone.
     """
     wanted = model.casefold()
     if wanted in allowed:
         return True
     folded = ({name.casefold() for name in names} for names in served)
-    reached = [names for names in folded if wanted in names]
-    return bool(reached) and all(names & allowed for names in reached)
+    return any(wanted in names and names & allowed for names in folded)
