@@ -9,7 +9,13 @@ from dataclasses import dataclass
 import httpx2
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import ConnectionClosed, InvalidMessage, InvalidStatus, WebSocketException
+from websockets.exceptions import (
+    ConnectionClosed,
+    InvalidMessage,
+    InvalidProxy,
+    InvalidStatus,
+    WebSocketException,
+)
 from websockets.http11 import Response
 
 from gpupool.host.sockets import limit_unsent
@@ -90,10 +96,14 @@ async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[Sock
         )
     except InvalidStatus as error:
         raise _turned_away(error.response) from error
-    except (OSError, WebSocketException, ImportError) as error:  # the last, for a SOCKS proxy's library
+    # The last two are a proxy's: its URL cannot be parsed, or it needs the SOCKS library.
+    except (OSError, WebSocketException, ValueError, ImportError) as error:
         raise LinkError(_cause(error, remote)) from error
     try:
-        limit_unsent(connection.transport.get_extra_info("socket"))
+        # A connection that has already been reset says so at its first use, as a `LinkError`.
+        if not connection.transport.is_closing():
+            with suppress(OSError):
+                limit_unsent(connection.transport.get_extra_info("socket"))
         yield _ClientSocket(connection)
     finally:
         connection.transport.abort()  # a closing handshake would wait for a peer that may be gone
@@ -131,5 +141,7 @@ def _cause(error: Exception, remote: Remote) -> str:
             return "nothing listens there; check the port, and that the server runs"
         case InvalidMessage():
             return "the answer is not HTTP; check the port, and whether the server needs https://"
+        case InvalidProxy() | ValueError():  # their own text may hold the proxy's password
+            return "a proxy variable, such as HTTPS_PROXY, is not valid; write it like http://HOST:PORT"
         case _:
             return str(error) or type(error).__name__
