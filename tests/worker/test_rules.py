@@ -74,6 +74,20 @@ def test_a_program_is_known_by_its_name_however_it_is_written(written):
     assert find_rival([written], ["blender-thumbnailer", ""]) is None
 
 
+@pytest.mark.parametrize(
+    ("written", "running"),
+    [
+        ("Cyberpunk2077.exe", "Cyberpunk2077.e"),
+        ("cyberpunk2077", "Cyberpunk2077.e"),
+        ("train_the_model.py", "train_the_model"),
+        ("x黑神话悟空.exe", "x黑神话悟\udce7\udca9"),
+    ],
+)
+def test_a_name_that_linux_has_cut_short_is_known(written, running):
+    assert find_rival([written], [running]) == written
+    assert find_rival([written], [running[:4]]) is None
+
+
 def pressures(readings):
     state, states = Pressure(), []
     for second, reading in enumerate(readings):

@@ -14,6 +14,8 @@ PAUSED = "its owner paused it (`gpupool resume` lends it again)"
 BUSY_ABOVE, BUSY_AFTER = 0.4, 3.0  # and for how many seconds
 CALM_BELOW, CALM_AFTER = 0.2, 30.0
 
+_NAME_BYTES = 15  # of a process's name, that Linux keeps
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -72,10 +74,17 @@ def offer(rules: LoadControlConfig, zone: tzinfo | None, now: float) -> Lending:
 
 def find_rival(yield_to: Iterable[str], running: Iterable[str]) -> str | None:
     programs = set(map(_program, running))
-    return next((name for name in yield_to if _program(name) in programs), None)
+    return next((name for name in yield_to if programs & _spellings(_program(name))), None)
+
+
+def _spellings(program: str) -> set[str]:
+    """Linux cuts a name short, and nothing restores that of a script, or of a game under Wine."""
+    whole = (program, f"{program}.exe")
+    return {program, *(each.encode()[:_NAME_BYTES].decode(errors="ignore") for each in whole)}
 
 
 def _program(name: str) -> str:
+    name = name.encode(errors="ignore").decode()  # it may have been cut inside a character
     return name.replace("\\", "/").rpartition("/")[2].casefold().removesuffix(".exe")
 
 
