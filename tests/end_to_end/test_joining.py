@@ -105,6 +105,7 @@ def test_others_join_an_up_and_sigterm_lets_its_own_workers_stream_finish(tmp_pa
                 it.add_worker(flags=["--server", up.root, "--join", made["token"]]).view["status"] == "online"
             )
             assert "part of `gpupool up`" in refusal(it.command("revoke", "local"))
+            assert "part of `gpupool up`" in refusal(it.command("leave"))
         assert b'"0 1 2 ' in subprocess.run(up.curl, shell=True, capture_output=True).stdout
         finish_through_sigterm(up)
 

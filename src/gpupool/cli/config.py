@@ -1,13 +1,11 @@
 """`gpupool config show`."""
 
 import json
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from gpupool.cli.options import AsJson, group
+from gpupool.cli.server import StateFolder
 from gpupool.cli.terminal import inert
+from gpupool.cli.worker import ConfigFile
 
 _WIDEST_VALUE = 40  # a longer one pushes only its own source aside
 
@@ -15,23 +13,14 @@ config = group("See a worker's settings.")
 
 
 @config.command()
-def show(
-    file: Annotated[
-        Path | None,
-        typer.Option("--config", help="The worker's settings. Default: config.yaml, if there is one."),
-    ] = None,
-    as_json: AsJson = False,
-    data_dir: Annotated[
-        Path | None, typer.Option(help="Where the worker's enrolment is kept. Default: the platform's.")
-    ] = None,
-) -> None:
+def show(config: ConfigFile = None, as_json: AsJson = False, data_dir: StateFolder = None) -> None:
     """Print the worker settings in force, and where each came from. Secrets are masked."""
     from gpupool.config import WorkerConfig, report
     from gpupool.config.datadir import DataDir
     from gpupool.config.loading import gather, warn_of_unused
     from gpupool.worker.identity import read_identity
 
-    draft = gather(file, enrolled=read_identity(DataDir(data_dir)))
+    draft = gather(config, enrolled=read_identity(DataDir(data_dir)))
     settings = WorkerConfig.parse(draft.keys, draft.sources)
     if as_json:
         print(json.dumps(report.shown(settings), indent=2))

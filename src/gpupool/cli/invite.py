@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from gpupool.cli.connect import connect
 from gpupool.cli.options import ApiKey, AsJson, DataFolder
 
 System = Literal["linux", "macos", "windows"]
@@ -41,12 +42,11 @@ def invite(
     from gpupool.cli.display import print_json
     from gpupool.cli.lifetime import say
     from gpupool.cli.terminal import tell
-    from gpupool.client import Client
     from gpupool.host.shell import posix_line, powershell_line
     from gpupool.protocol.enrolment import shareable_mirror
     from gpupool.transport.url import reach
 
-    with Client(api_key=api_key, data_dir=data_dir) as client:
+    with connect(api_key, data_dir) as client:
         made = client.create_invite(guest=guest)
     windows = system == "windows" if system else sys.platform == "win32"
     mirror = shareable_mirror(os.environ.get("HF_ENDPOINT", "")) or made.hf_endpoint

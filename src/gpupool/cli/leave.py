@@ -6,6 +6,7 @@ import typer
 
 from gpupool.cli.server import StateFolder
 from gpupool.cli.worker import ConfigFile
+from gpupool.errors import GpupoolError
 
 
 def leave(
@@ -35,6 +36,11 @@ def leave(
     settings = load_config(config, enrolled=identity)
     if settings.token is not None:
         control.request(data, "stop")
+    elif control.request(data, "status"):
+        raise GpupoolError(
+            f"The worker on {data.path} joined no pool from this folder: it is part of `gpupool up`, or its "
+            "token is in other settings. Stop it with Ctrl-C, or take the machine back with `gpupool pause`"
+        )
     with data.claim("worker", wait=10 if settings.token else 0):
         if settings.token is None:
             say("This machine is in no pool.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from gpupool.cli.display import print_json
 from gpupool.cli.terminal import inert
 from gpupool.config.datadir import DataDir
 from gpupool.hub.selection import spell_bytes
@@ -15,8 +16,7 @@ def show(data: DataDir, as_json: bool) -> None:
     status, paused, disk = request(data, "status"), is_paused(data), used_bytes(data.path)
     if as_json:
         report = {"running": status is not None, "paused": paused, "disk_bytes": disk}
-        report |= msgspec.to_builtins(status) or {}
-        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+        print_json(report | (msgspec.to_builtins(status) or {}))
         return
     absent = f"none is running on {data.path}" + (". It will start paused" if paused else "")
     rows = list(_rows(status)) if status else [("Worker", absent)]

@@ -1,11 +1,11 @@
 """`gpupool pause`: take this machine back from its pool."""
 
-from gpupool.cli.options import DataFolder
+from gpupool.cli.server import StateFolder
 from gpupool.cli.terminal import inert
 from gpupool.errors import GpupoolError
 
 
-def pause(data_dir: DataFolder = None) -> None:
+def pause(data_dir: StateFolder = None) -> None:
     """Stop lending this machine, and free its memory. It stays paused after a restart."""
     from gpupool.config.datadir import DataDir
     from gpupool.worker.control import request

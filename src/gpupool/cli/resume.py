@@ -1,10 +1,10 @@
 """`gpupool resume`: end a pause."""
 
-from gpupool.cli.options import DataFolder
+from gpupool.cli.server import StateFolder
 from gpupool.cli.terminal import inert
 
 
-def resume(data_dir: DataFolder = None) -> None:
+def resume(data_dir: StateFolder = None) -> None:
     """Lend this machine again after a pause. Its hours and other rules still hold."""
     from gpupool.config.datadir import DataDir
     from gpupool.worker.control import request

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from gpupool.cli.connect import connect
 from gpupool.cli.options import ApiKey, AsJson, DataFolder
 from gpupool.errors import GpupoolError
 
@@ -17,10 +18,9 @@ def revoke(
     """Close a worker's link, and refuse it from now on."""
     from gpupool.cli.display import print_json
     from gpupool.cli.lifetime import say
-    from gpupool.client import Client
     from gpupool.protocol.enrolment import WORKER_ID
 
-    with Client(api_key=api_key, data_dir=data_dir) as client:
+    with connect(api_key, data_dir) as client:
         # A worker chooses its own name, so a name never outranks an id.
         ids = [worker] if WORKER_ID.fullmatch(worker) else []
         ids = ids or [each.id for each in client.workers() if worker in (each.id, each.name)]
