@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from functools import partial
 
 import openai
@@ -252,3 +253,25 @@ async def test_retention_erases_ended_batches_and_the_files_that_none_reads(tmp_
         await until(lambda: blobs(rig) == [running.input_file_id])
         assert [batch.id for batch in (await sdk_of(rig).batches.list()).data] == [running.id]
         assert [file.id for file in (await sdk_of(rig).files.list()).data] == [running.input_file_id]
+
+
+async def test_a_key_whose_results_fill_its_room_starts_no_more_until_it_deletes_some(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUPOOL_MAX_STORED_BYTES", "1000")
+    async with pool(tmp_path) as rig:
+        batch = await finished(rig, await start(rig, [{"tokens": 1, "pad": 1000}]))
+        again = {"input_file_id": batch.input_file_id, "endpoint": CHAT}
+        for reply in (
+            await rig.http.post("/v1/batches", json=again),
+            await rig.http.post(f"/v1/batches/{batch.id}/retry"),
+        ):
+            assert (reply.status_code, "GPUPOOL_MAX_STORED_BYTES" in reply.text) == (403, True)
+        await sdk_of(rig).files.delete(batch.output_file_id)
+        assert (await rig.http.post("/v1/batches", json=again)).status_code == 200
+
+
+async def test_a_draft_that_cannot_be_removed_does_not_stop_the_server(tmp_path, caplog):
+    (draft := tmp_path / "server" / FILES_FOLDER / "stuck.part").mkdir(parents=True)
+    os.utime(draft, (0, 0))
+    async with server(tmp_path) as rig:
+        await until(lambda: "stay until the next sweep" in caplog.text)
+        assert (await rig.http.get("/v1/files")).status_code == 200

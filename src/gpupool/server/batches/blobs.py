@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from gpupool.protocol.events import TaskError
+from gpupool.server.store.database import disk_full
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNFINISHED = ".part"
@@ -23,8 +24,7 @@ def disk_errors() -> Iterator[None]:
         raise TaskError("not_found", "The file has been deleted. Upload it again.") from None
     except OSError as error:
         if error.errno in _FULL:
-            message = "The server's disk is full. Ask the admin to make room, then try again."
-            raise TaskError("storage_full", message) from error
+            raise disk_full() from error
         raise TaskError("unavailable", f"The server cannot use its files now: {error.strerror}.") from error
 
 
@@ -66,10 +66,11 @@ class Blobs:
 
     def remove_drafts(self, cutoff: float) -> None:
         """Those that a killed server left. One that is newer may be another server's."""
-        for draft in self._folder.glob(f"*{_UNFINISHED}"):
-            with suppress(FileNotFoundError):
-                if draft.stat().st_mtime < cutoff:
-                    draft.unlink()
+        with disk_errors():
+            for draft in self._folder.glob(f"*{_UNFINISHED}"):
+                with suppress(FileNotFoundError):
+                    if draft.stat().st_mtime < cutoff:
+                        draft.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

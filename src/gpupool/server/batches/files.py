@@ -37,10 +37,7 @@ class Files:
 
         def write(connection: Connection) -> Record:
             enter(connection, file_id, caller.key_id, filename, purpose, size)
-            stored = connection.scalar(select(func.sum(files.c.bytes)).filter_by(key_id=caller.key_id))
-            if stored and stored > self._limits.max_stored_bytes:
-                excess = self._limits.excess("max_stored_bytes", "The size of this key's files in bytes")
-                raise TaskError("forbidden", f"{excess} Deleting files makes room.", "file")
+            check_stored(connection, caller.key_id, self._limits)
             return FILES.find(connection, caller.key_id, file_id)
 
         try:
@@ -91,6 +88,14 @@ def enter(connection: Connection, file_id: str, key_id: str, filename: str, purp
     name = filename[:_LONGEST_NAME].replace("\0", "")
     row = {"id": file_id, "key_id": key_id, "filename": name, "purpose": purpose, "bytes": size}
     connection.execute(insert(files).values(**row, created_at=time.time()))
+
+
+def check_stored(connection: Connection, key_id: str, limits: Limits) -> None:
+    """Call it before any work that adds a file. A batch's results are kept even if they pass the limit."""
+    stored = connection.scalar(select(func.sum(files.c.bytes)).filter_by(key_id=key_id))
+    if stored and stored > limits.max_stored_bytes:
+        excess = limits.excess("max_stored_bytes", "The size of this key's files in bytes")
+        raise TaskError("forbidden", f"{excess} Deleting files makes room.")
 
 
 def _forget(key_id: str, file_id: str, connection: Connection) -> None:

@@ -26,7 +26,7 @@ from gpupool.protocol.batches import (
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.server.batches.blobs import Blobs, disk_errors
-from gpupool.server.batches.files import FILES, Files
+from gpupool.server.batches.files import FILES, Files, check_stored
 from gpupool.server.batches.kind import FORMATS, LineJob
 from gpupool.server.batches.lines import MAX_ERRORS, Contents, survey
 from gpupool.server.batches.results import Finisher, results_so_far
@@ -118,6 +118,7 @@ class Batches:
                 raise TaskError(
                     "conflict", "The batch's file has bad lines. Correct them, and make a new batch."
                 )
+            check_stored(connection, caller.key_id, self.limits)
             if ledger.requeue(connection, _queue(row), self.limits):
                 FILES.find(connection, caller.key_id, row.input_file_id, lock=True)
                 afresh = dict.fromkeys(("output_file_id", "error_file_id", "cancelling_at", "ended_at"))
@@ -177,6 +178,7 @@ class Batches:
             if earlier := once.insert(connection, row):
                 return earlier
             if queue:
+                check_stored(connection, caller.key_id, self.limits)
                 size = sum(line.size for line in contents.lines)
                 ledger.count_in(connection, queue, len(contents.lines), size, self.limits)
                 common = ledger.new_job(queue, request.endpoint, caller) | {"file_id": file.id}

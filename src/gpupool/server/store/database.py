@@ -71,8 +71,7 @@ class Database:
                     code == sqlite3.SQLITE_FULL
                     or getattr(error.orig, "sqlstate", "") == _POSTGRESQL_DISK_FULL
                 ):
-                    message = "The server's disk is full. Ask the admin to make room, then try again."
-                    raise TaskError("storage_full", message) from error
+                    raise disk_full() from error
                 # PostgreSQL's own words would tell a client its address and user.
                 raise _unavailable(_cause(error) if code else "it does not answer") from error
 
@@ -146,6 +145,10 @@ def _sqlite_code(error: Exception) -> int:
 
 def _cause(error: Exception) -> str:
     return " ".join(str(getattr(error, "orig", error)).split())
+
+
+def disk_full() -> TaskError:
+    return TaskError("storage_full", "The server's disk is full. Ask the admin to make room, then try again.")
 
 
 def _unavailable(cause: str) -> TaskError:
