@@ -25,7 +25,7 @@ from gpupool.protocol.tickets import (
 )
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch import Dispatcher
-from gpupool.server.keys import Keys, Meter
+from gpupool.server.keys import Meter
 from gpupool.server.keys.registry import Key
 from gpupool.server.terms import LIVE
 
@@ -33,7 +33,7 @@ _POOL_WIDE_LIMITS = ("requests_per_minute", "max_concurrent", "token_budget")
 _INSTEAD = "Send the request through the server."
 
 
-def direct_routes(dispatcher: Dispatcher, keys: Keys, meter: Meter) -> APIRouter:
+def direct_routes(dispatcher: Dispatcher, meter: Meter) -> APIRouter:
     router = APIRouter()
 
     @router.get(NEAREST_PATH)
@@ -47,7 +47,7 @@ def direct_routes(dispatcher: Dispatcher, keys: Keys, meter: Meter) -> APIRouter
         """`region` stands for the header `X-Gpupool-Region`."""
         jobs.job_type(job_type)
         model, caller = model or None, replace(caller, region=region or caller.region)
-        key = _ticketable(await keys.key(caller.key_id))
+        key = _ticketable(await meter.check(caller, None))
         await meter.admit(caller, model)
         if model:
             dispatcher.outlook(model, caller, LIVE)  # raises for a model that the pool does not have
@@ -71,9 +71,7 @@ def direct_routes(dispatcher: Dispatcher, keys: Keys, meter: Meter) -> APIRouter
     return router
 
 
-def _ticketable(key: Key | None) -> Key:
-    if key is None:
-        raise TaskError("forbidden", "The key has expired or been revoked. Ask the admin for a new one.")
+def _ticketable(key: Key) -> Key:
     if limits := [limit for limit in _POOL_WIDE_LIMITS if getattr(key, limit) is not None]:
         raise TaskError(
             "forbidden",

@@ -63,7 +63,7 @@ async def serve(
             key_routes(keys, meter, db, limits),
             job_routes(jobs),
             batch_routes(batches),
-            direct_routes(dispatcher, keys, meter),
+            direct_routes(dispatcher, meter),
         ):
             app.include_router(router)
 
