@@ -1,6 +1,7 @@
 import os
 from contextlib import suppress
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,3 +69,21 @@ def test_the_variables_go_together_and_a_flag_outranks_them(stored, tmp_path):
     assert (address.url.host, address.key) == ("pool.invalid", "pool")
     assert find_address("other.invalid", data_dir=tmp_path).key is None
     assert find_address(key="flag", data_dir=tmp_path).key == "flag"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("https_proxy", "ftp://me:hunter2@127.0.0.1:1"),
+        ("https_proxy", "http://me:hunter2"),
+        ("SSL_CERT_FILE", "absent.pem"),
+    ],
+)
+def test_a_wrong_proxy_or_authority_is_named_without_its_password(tmp_path, monkeypatch, variable, value):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ConfigError, match=variable.upper()) as failure:
+        find_address("https://pool.invalid", data_dir=tmp_path).http(httpx2.Client)
+    assert "hunter2" not in str(failure.value)

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 from cryptography import x509
@@ -15,6 +15,7 @@ from gpupool.config.sources import load_dotenv
 from gpupool.transport.tls import pin_of, pinned
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0")
+_Http = TypeVar("_Http", httpx2.Client, httpx2.AsyncClient)
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,19 @@ class Address:
         """The URL that `/v1` and `/api` follow."""
         return str(self.url).removesuffix("/v1")
 
-    def http_options(self) -> dict[str, Any]:
-        """The arguments for an HTTP client of this server."""
-        return {
-            "trust_env": not self.on_this_machine,  # A proxy would see the key, and reach its own loopback.
-            "verify": pinned(self.pin) if self.pin else True,
-        }
+    def http(self, kind: type[_Http], **options: Any) -> _Http:
+        """An HTTP client of this server. Raises `ConfigError` if the environment's variables spoil it."""
+        trust_env = not self.on_this_machine  # A proxy would see the key, and reach its own loopback.
+        verify = pinned(self.pin) if self.pin else True
+        try:
+            return kind(trust_env=trust_env, verify=verify, **options)
+        except OSError as error:
+            raise ConfigError(f"Cannot use SSL_CERT_FILE: {error.strerror}. Correct or unset it") from None
+        except (ValueError, httpx2.InvalidURL, ImportError):  # Their text may hold the proxy's password.
+            raise ConfigError(
+                "A proxy variable, such as HTTPS_PROXY or ALL_PROXY, cannot be used: write it like "
+                "http://HOST:PORT, or install socksio for a socks5:// one"
+            ) from None
 
 
 def find_address(

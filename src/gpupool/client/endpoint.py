@@ -78,12 +78,12 @@ class Endpoint:
     def __init__(self, address: Address) -> None:
         self.url = address.url
         self._has_key = bool(address.key)
-        self._http = httpx2.Client(
+        self._http = address.http(
+            httpx2.Client,
             base_url=address.url,
             headers={"Authorization": f"Bearer {address.key}"} if address.key else {},
             timeout=_TIMEOUT,
             limits=httpx2.Limits(max_keepalive_connections=0),  # llama.cpp drops one after a stream
-            **address.http_options(),
         )
 
     def __enter__(self) -> Self:

@@ -28,7 +28,7 @@ class Wire(Protocol):
 
 class AsyncWire:
     def __init__(self, address: Address) -> None:
-        self._http = httpx2.AsyncClient(**address.http_options())
+        self._http = address.http(httpx2.AsyncClient)
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         return await self._http.send(request)
@@ -42,7 +42,7 @@ class AsyncWire:
 
 class BlockingWire:
     def __init__(self, address: Address) -> None:
-        self._http = httpx2.Client(**address.http_options())
+        self._http = address.http(httpx2.Client)
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         return self._http.send(request)
