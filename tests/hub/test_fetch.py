@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 from gpupool.errors import ModelError
 from gpupool.hub import fetch_model, weights_id
 from gpupool.hub.storage import Storage, purge, used_bytes
+from tests.host.liveness import wait_until
 from tests.hub.mock_hub import COMMIT, NAME, MockHub
 
 SHARDS = {"model-1-of-2.safetensors": b"one", "model-2-of-2.safetensors": b"two"}
@@ -228,3 +230,34 @@ def test_only_our_own_downloads_count_and_are_purged(hub, fetch, tmp_path):
     assert purge(data) == size
     assert {file.name for file in folder.iterdir()} == set(hub.files) - {"model.safetensors"}
     assert used_bytes(data) == purge(data) == 0
+
+
+@pytest.mark.parametrize("purged", [False, True])
+def test_what_a_killed_download_left_is_deleted_and_a_running_one_is_spared(hub, fetch, tmp_path, purged):
+    cache, data, answer, killed = tmp_path / "cache", tmp_path / "data", hub.answer, threading.Event()
+
+    def stall(exchange):
+        weights = exchange.command == "GET" and exchange.path.endswith("model.safetensors")
+        return killed.wait(300) if weights and not killed.is_set() else answer(exchange)
+
+    def partials():
+        return list(cache.rglob("*.incomplete"))
+
+    hub.answer = stall
+    program = (
+        "from pathlib import Path; from gpupool.hub import fetch_model, storage\n"
+        f"fetch_model({NAME!r}, cache_dir=Path('cache'), storage=storage.Storage(Path('data')))"
+    )
+    weights = hub._entry("model.safetensors")["oid"]
+    with subprocess.Popen([sys.executable, "-c", program]) as download:
+        try:
+            wait_until(lambda: any(file.name.startswith(weights) for file in partials()))
+            shutil.copytree(data, tmp_path / "another")
+            purge(tmp_path / "another")
+            assert partials()
+        finally:
+            download.kill()
+            killed.set()
+    assert partials()
+    purge(data) if purged else fetch(NAME)
+    assert not partials()

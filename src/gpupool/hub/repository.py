@@ -14,7 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from gpupool.errors import ModelError
 from gpupool.hub.selection import Listing, Wanted, has_tokenizer, list_folder, spell_bytes
-from gpupool.hub.storage import Storage
+from gpupool.hub.storage import Storage, sweep
 
 _PUBLIC_HUB = "https://huggingface.co"
 _ANSWER_SECONDS = 15
@@ -82,6 +82,7 @@ class Repository:
             self._wanted.check_format([file.rfilename for file in info.siblings])
         folder = self._snapshot(local_files_only=False)
         listing = self._listing()
+        sweep(folder.parents[1])
 
         def get(file: str) -> Path:
             bar = _progress_bar(file) if listing[file] >= _BAR_FROM_BYTES else _NO_BAR

@@ -1,8 +1,11 @@
 """The record of what gpupool itself downloaded into a cache that other programs may share."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock
 
 from gpupool.errors import ModelError
 from gpupool.hub.selection import spell_bytes
@@ -38,22 +41,40 @@ def purge(folder: Path) -> int:
     """Delete the downloads, but for any whose bytes another snapshot uses too. Returns the bytes freed."""
     files = _downloads(folder)
     blobs = {file.resolve() for file in files}
-    caches = {
-        parent.parent for file in files for parent in file.parents if parent.name.startswith("models--")
-    }
+    models = {each for file in _claimed(folder) for each in file.parents if each.name.startswith("models--")}
+    caches = {model.parent for model in models}
     others = (link for cache in caches for link in cache.glob("*/snapshots/**/*") if link not in files)
     blobs -= {link.resolve() for link in others}
-    freed = sum(blob.stat().st_size for blob in blobs)
+    freed = sum(blob.stat().st_size for blob in blobs) + sum(map(sweep, models))
     for path in files | blobs:
         path.unlink(missing_ok=True)
     (folder / _LEDGER).unlink(missing_ok=True)
     return freed
 
 
+def sweep(model: Path) -> int:
+    """Delete what killed downloads left in a model's folder in the cache. Returns the bytes freed.
+
+    The hub's library resumes none of these files, and holds a blob's lock for as long as it writes one.
+    """
+    freed = 0
+    for partial in model.glob("blobs/*.????????.incomplete"):
+        lock = model.parent / ".locks" / model.name / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):  # it is still being written, or is another user's
+            size = partial.stat().st_size
+            partial.unlink()
+            freed += size
+    return freed
+
+
 def _downloads(folder: Path) -> set[Path]:
+    return {file for file in _claimed(folder) if file.is_file()}
+
+
+def _claimed(folder: Path) -> set[Path]:
     ledger = folder / _LEDGER
     lines = ledger.read_bytes().splitlines() if ledger.exists() else []
-    return {file for line in lines if (file := _path(line)) and file.is_file()}
+    return {file for line in lines if (file := _path(line))}
 
 
 def _path(line: bytes) -> Path | None:
