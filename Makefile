@@ -8,8 +8,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 up: .venv/worker.installed
 	@exec $(BIN)/gpupool up $(ARGS)
 
+# torch's idle threads would otherwise spin on the cores that the other tests need.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 install: .venv/all.installed
 

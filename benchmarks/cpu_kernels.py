@@ -73,7 +73,7 @@ class RandomWeights:
     def _matrix(self, outputs: int, inputs: int) -> torch.Tensor:
         return torch.empty(outputs, inputs).uniform_(-0.05, 0.05).to(self.dtype)
 
-    def layer(self, index: int) -> LlamaLayer:
+    def layer(self, index: int) -> LlamaLayer[torch.Tensor]:
         hidden, intermediate = SHAPE.hidden, SHAPE.intermediate
         return LlamaLayer(
             attention_norm=torch.ones(hidden),
