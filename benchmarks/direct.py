@@ -104,10 +104,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument(
-        "--pairs", type=int, choices=range(1, 41), default=12, metavar="1-40", help="of rounds"
+        "--pairs", type=int, choices=range(1, 41), default=16, metavar="1-40", help="of rounds"
     )
     parser.add_argument(
-        "--seconds", type=float, default=70, help="after which no pair starts; a ticket lasts 300"
+        "--seconds", type=float, default=220, help="after which no pair starts; a ticket lasts 300"
     )
     parser.add_argument("--json", type=Path, help="where to write every round")
     args = parser.parse_args()
