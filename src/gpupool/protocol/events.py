@@ -5,9 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from gpupool.errors import GpupoolError
+from gpupool.protocol.media import MediaResult
 from gpupool.protocol.tasks import Sampling
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 ErrorCode = Literal[
     "invalid_request",
     "context_length_exceeded",
@@ -30,17 +31,27 @@ ErrorCode = Literal[
 
 
 class Accepted(Struct, frozen=True, tag="accepted"):
-    """Everything that another worker needs to continue the task."""
+    """Everything that another worker needs to continue the task. A media task needs nothing."""
 
-    prompts: tuple[tuple[int, ...], ...]
-    sampling: Sampling  # with no None left
-    fingerprint: str
+    prompts: tuple[tuple[int, ...], ...] = ()
+    sampling: Sampling = Sampling()  # with no None left
+    fingerprint: str = ""
+    resumable: bool = True  # False: once a client has had output, no other attempt can go on from it
 
 
 class Logprob(Struct, frozen=True, array_like=True):
     token: bytes  # may end inside a character
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: tuple[tuple[bytes, float], ...] = ()
+
+
+class CallDelta(Struct, frozen=True, omit_defaults=True):
+    """A piece of a tool call. The first piece of each has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
 
 
 class Delta(Struct, frozen=True, omit_defaults=True):
@@ -52,11 +63,15 @@ class Delta(Struct, frozen=True, omit_defaults=True):
     logprobs: tuple[Logprob, ...] = ()
     finish: FinishReason | None = None
     cached: int = 0  # with `finish`: how many of the prompt's tokens came from the prefix cache
+    reasoning: str = ""  # it stands before `text`, and `text` before `calls`
+    calls: tuple[CallDelta, ...] = ()
+    stop_text: str | None = None  # with `finish`: the stop string that ended it
 
 
 class Output(Struct, frozen=True, omit_defaults=True, tag="output"):
     deltas: tuple[Delta, ...]
     last: bool = False  # every choice has finished
+    result: MediaResult | None = None  # in a media task's last output. Earlier ones only show progress
 
 
 class Failed(Struct, frozen=True, tag="failed"):

@@ -16,10 +16,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gpupool.protocol.events import Event
+from gpupool.protocol.lanes import Lane
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.tasks import Lane, Task
+from gpupool.protocol.tasks import Task
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 LINK_PATH = "/api/v1/link"
 WINDOW = 256  # events that a worker may send beyond those that the client has taken
 
@@ -74,6 +76,7 @@ class ModelStatus(Struct, frozen=True):
     state: Literal["idle", "loading", "ready", "failed"]  # idle: not loaded, and a `Load` would load it
     info: EngineInfo | None = None  # from the latest load that worked
     problem: str | None = None  # why it failed
+    type: ModelType = "llm"
 
     @property
     def names(self) -> tuple[str, ...]:

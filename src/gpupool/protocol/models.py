@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpupool.protocol.rings import Part
+
 
 class EngineInfo(Struct, frozen=True):
     model: str  # the hub id or folder, as the owner wrote it
@@ -14,3 +16,4 @@ class EngineInfo(Struct, frozen=True):
     max_batch: int  # sequences that step together
     spilled_bytes: int  # weights that did not fit the card and live in RAM
     fingerprint: str
+    part: Part | None = None  # None: it holds the whole model

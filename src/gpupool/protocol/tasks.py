@@ -4,11 +4,33 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpupool.protocol.lanes import Lane
+from gpupool.protocol.media import MediaTask
+
 
 class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: str  # JSON text, as the model wrote it
+
+
+class Tool(Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str = ""
+    parameters: str = "{}"  # a JSON schema, as text
+    strict: bool = False
+
+
+class Tools(Struct, frozen=True, omit_defaults=True):
+    offered: tuple[Tool, ...]
+    choice: Literal["auto", "none", "required"] = "auto"
+    forced: str | None = None  # the name of the tool that must be called
+    parallel: bool = True
+
+
+class Picture(Struct, frozen=True):
+    data: bytes  # a whole file, in any format
+    at: int  # the index in its message's content before which it stands
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -17,6 +39,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str = ""
+    pictures: tuple[Picture, ...] = ()
 
 
 class ChatPrompt(Struct, frozen=True, tag="chat"):
@@ -33,10 +57,10 @@ class TokenPrompt(Struct, frozen=True, tag="tokens"):
     ids: tuple[int, ...]
     chat: bool = False  # it stands for a chat, so the answer opens a new text
     text: str | None = None  # the text that it stands for, if that is to be echoed
+    pictures: tuple[bytes, ...] = ()  # those of the chat that it stands for, in order
 
 
 Prompt = ChatPrompt | TextPrompt | TokenPrompt
-Lane = Literal["live", "job", "batch"]  # in order of urgency. An engine sets batch lines aside for the others
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -72,6 +96,10 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     attempt: int = 0
     alone: bool = False  # it was running when an engine crashed, so it must now be its engine's only task
     generated: dict[int, tuple[int, ...]] = {}  # by choice: the ids that earlier attempts delivered
+    tools: Tools | None = None
+    schema: str | None = None  # the JSON schema that the answer must follow, as text
+    thinking: bool | None = None  # None: as the template has it
+    count_only: bool = False  # end after `Accepted`, with one empty last output, however long the prompt
 
 
-Task = GenerateTask
+Task = GenerateTask | MediaTask

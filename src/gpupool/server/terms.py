@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 
 
 @dataclass(frozen=True)

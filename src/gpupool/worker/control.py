@@ -18,7 +18,7 @@ from msgspec import Struct
 from gpupool.config.datadir import DataDir
 from gpupool.errors import GpupoolError
 from gpupool.protocol.frames import Lending, ModelStatus
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 
 Request = Literal["pause", "resume", "status", "stop"]
 

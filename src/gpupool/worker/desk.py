@@ -9,7 +9,8 @@ from typing import NamedTuple
 from gpupool.config.load_control import LoadControlConfig
 from gpupool.errors import ModelError
 from gpupool.protocol.events import Event, Failed, TaskError
-from gpupool.protocol.tasks import Lane, Task
+from gpupool.protocol.lanes import Lane
+from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.model import Model
 from gpupool.worker.quota import Quota

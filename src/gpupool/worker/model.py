@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from gpupool.errors import ModelError
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import ModelStatus
+from gpupool.protocol.lanes import Lane
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.tasks import Lane, Task
+from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.engine_process import EngineProcess, load_engine
 from gpupool.worker.workload import Workload

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 
 LIVE_USE = 60.0  # seconds after a live request for which its model still counts as in live use
 QUEUED_TURN = 300.0  # seconds for which queued work keeps its model from other queued work

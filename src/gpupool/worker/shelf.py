@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpupool.config import GPUConfig
 from gpupool.errors import ModelError
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 from gpupool.protocol.timing import Timing
 from gpupool.worker.engine_process import measure_model, measure_space
 from gpupool.worker.lookout import Activity

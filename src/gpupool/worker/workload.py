@@ -7,7 +7,8 @@ from typing import get_args
 
 from gpupool.protocol.events import Accepted, Event, Failed, Output
 from gpupool.protocol.frames import Submit
-from gpupool.protocol.tasks import Lane, Task
+from gpupool.protocol.lanes import Lane
+from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.pipe import Cancel, Command
 from gpupool.worker.watchdog import Watchdog

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.machine import Machine, Offer
 from gpupool.server.dispatch.regions import round_trip

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from gpupool.api.service import Caller
-from gpupool.protocol.tasks import Lane, Task
+from gpupool.protocol.lanes import Lane
+from gpupool.protocol.tasks import Task
 from gpupool.server.dispatch.prefixes import Mark, estimate_tokens, marks
 from gpupool.server.terms import Terms
 

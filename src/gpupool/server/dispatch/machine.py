@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gpupool.protocol.frames import ModelStatus
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.speed import Speed
 

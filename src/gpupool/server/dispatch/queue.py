@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar, get_args
 
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.tasks import Lane
+from gpupool.protocol.lanes import Lane
 from gpupool.server.dispatch.demand import Demand
 
 MAX_WAITING = 2048  # in each lane

@@ -1,0 +1,92 @@
+"""The tasks that generate no tokens, and their results. Another worker simply starts one again."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpupool.protocol.lanes import Lane
+
+
+class OneShot(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    id: str
+    model: str
+    cache_salt: str = ""
+    lane: Lane = "live"
+    attempt: int = 0
+    alone: bool = False  # it was running when an engine crashed, so it must now be its engine's only task
+
+
+class EmbedTask(OneShot, frozen=True, tag="embed"):
+    texts: tuple[str, ...]
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class Embeddings(Struct, frozen=True, tag="embeddings"):
+    vectors: tuple[bytes, ...]  # little-endian float32
+    tokens: int
+
+
+class RerankTask(OneShot, frozen=True, tag="rerank"):
+    query: str
+    documents: tuple[str, ...]
+    truncate: bool = False
+
+
+class Relevance(Struct, frozen=True, tag="relevance"):
+    scores: tuple[float, ...]  # from 0 to 1, in the documents' order
+    tokens: int
+
+
+class ImageTask(OneShot, frozen=True, tag="image"):
+    prompt: str
+    seed: int  # image `i` is drawn from `seed + i`
+    negative_prompt: str | None = None
+    width: int | None = None  # None, here and below: what suits the model
+    height: int | None = None
+    steps: int | None = None
+    n: int = 1
+
+
+class Images(Struct, frozen=True, tag="images"):
+    pngs: tuple[bytes, ...]
+    width: int
+    height: int
+
+
+class SpeechTask(OneShot, frozen=True, tag="speech"):
+    audio: bytes  # a whole file, in any format
+    language: str | None = None  # None: as heard
+    translate: bool = False  # into English
+    prompt: str | None = None
+    temperature: float = 0.0
+
+
+class Segment(Struct, frozen=True):
+    start: float  # seconds from the start of the recording
+    end: float
+    text: str
+
+
+class Transcript(Struct, frozen=True, tag="transcript"):
+    language: str | None  # None: nobody spoke
+    duration: float  # seconds
+    segments: tuple[Segment, ...]
+
+
+class HiddenTask(OneShot, frozen=True, tag="hidden"):
+    """One step of a session, which runs hidden states through all of a model's layers."""
+
+    session: str
+    position: int  # of the first row. The session is first cut back to it
+    max_length: int
+    states: bytes | None  # a serialised tensor, [rows, hidden size]. None closes the session
+
+
+class HiddenStates(Struct, frozen=True, tag="hidden_states"):
+    states: bytes
+
+
+ModelType = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]
+MediaTask = EmbedTask | RerankTask | ImageTask | SpeechTask | HiddenTask
+MediaResult = Embeddings | Relevance | Images | Transcript | HiddenStates
