@@ -32,14 +32,14 @@ def test_the_native_engine_has_several_names(name):
     assert type(create_llm_engine({"backend": name, "model_id": "owner/model"})) is LLMEngine
 
 
-@pytest.mark.parametrize("name", ["vllm", "llm_vllm_async", "llm_sglang", "llm_llamacpp", "whisper"])
+@pytest.mark.parametrize("name", ["vllm", "llm_vllm_async", "llm_sglang", "llm_llamacpp"])
 def test_an_engine_that_this_version_lacks_is_refused_by_name(name):
     with pytest.raises(EngineUnavailableError, match=f"has no {name} engine"):
         create_llm_engine({"backend": name})
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(EngineUnavailableError, match=r"'lmm'\. There are: llm, native"):
+    with pytest.raises(EngineUnavailableError, match=r"'lmm'\. There are: .*llm, .*native"):
         get_engine("lmm")
 
 

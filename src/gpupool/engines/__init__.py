@@ -9,6 +9,7 @@ from gpupool.engines.registry import (
     ENGINE_REGISTRY,
     EngineUnavailableError,
     create_llm_engine,
+    exported,
     get_engine,
     get_recommended_backend,
     list_engines,
@@ -36,6 +37,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> type[BaseEngine]:
-    if name == "LLMEngine":
-        return get_engine("native")
+    if engine := exported(name):
+        return engine
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,23 +4,39 @@ import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.llm import LLMBaseEngine
 from gpupool.errors import GpupoolError
 
-_NATIVE = "gpupool.engines.native.engine:LLMEngine"
-_NATIVE_NEEDS = ("torch", "transformers", "jinja2")
-_ABSENT = (
-    *("llm_vllm", "llm_vllm_async", "llm_sglang", "vllm", "vllm_async", "sglang", "llamacpp", "openai"),
-    *("vision", "image_gen", "whisper", "embedding", "rerank"),
-)
+
+class _Ours(NamedTuple):
+    names: tuple[str, ...]
+    path: str  # "module:Class", under this package
+    extra: str | None = None  # the one that installs its needs
+    needs: tuple[str, ...] = ()  # modules
+
+
+_WORKER = ("torch", "transformers", "jinja2")
+_EMBEDDING = (*_WORKER, "sentence_transformers")
+_OURS = {
+    f"gpupool.engines.{engine.path}": engine
+    for engine in (
+        _Ours(("llm", "native", "transformers"), "native.engine:LLMEngine", "worker", _WORKER),
+        _Ours(("vision",), "vision.engine:VisionEngine", "vision", (*_WORKER, "PIL")),
+        _Ours(("image_gen",), "image.engine:ImageGenEngine", "image", (*_WORKER, "diffusers", "PIL")),
+        _Ours(("whisper",), "speech.engine:WhisperEngine", "whisper", (*_WORKER, "av")),
+        _Ours(("embedding",), "embedding.engine:EmbeddingEngine", "embedding", _EMBEDDING),
+        _Ours(("rerank",), "embedding.engine:RerankEngine", "embedding", _EMBEDDING),
+    )
+}
+_ABSENT = ("llm_vllm", "llm_vllm_async", "llm_sglang", "vllm", "vllm_async", "sglang", "llamacpp", "openai")
 
 # Each name's class, or "module:Class" to import when it is wanted. Ours outrank other packages'.
 ENGINE_REGISTRY: dict[str, type[BaseEngine] | str] = {
     **{point.name.lower(): point.value for point in entry_points(group="gpupool.engines")},
-    **dict.fromkeys(("llm", "native", "transformers"), _NATIVE),
+    **{name: path for path, engine in _OURS.items() for name in engine.names},
 }
 
 
@@ -74,10 +90,17 @@ def get_recommended_backend() -> str:
     return "native"
 
 
+def exported(class_name: str) -> type[BaseEngine] | None:
+    """One of our own engines, by the name of its class."""
+    names = (engine.names[0] for engine in _OURS.values() if engine.path.endswith(f":{class_name}"))
+    return next(map(get_engine, names), None)
+
+
 def _import(name: str, path: str) -> object:
-    if path == _NATIVE and (missing := [module for module in _NATIVE_NEEDS if not find_spec(module)]):
+    ours = _OURS.get(path)
+    if ours and (missing := [module for module in ours.needs if not find_spec(module)]):
         raise EngineUnavailableError(
-            f"The {name} engine needs {', '.join(missing)}. Install gpupool[worker]."
+            f"The {name} engine needs {', '.join(missing)}. Install gpupool[{ours.extra}]."
         )
     try:
         return pkgutil.resolve_name(path)
