@@ -6,7 +6,8 @@ Any frame about a task may be lost on the way, so each is safe to repeat, and so
 - `Credit`, whenever the task is quiet;
 - a final event, until `Release`;
 - `Release`, until the worker answers "ended" or `Timing.silence` passes, and at each later event;
-- `Load`, while a task waits for the model.
+- `Load`, while a task waits for the model;
+- `Assign`, until a `Status` carries its id.
 
 Other events are sent once. Their indexes show a gap.
 """
@@ -15,18 +16,18 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpupool.protocol.assignments import Assignment, Capacity, Download, Label, LinkReport, ModelName
 from gpupool.protocol.events import Event
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.rings import BlockRange, Peer, RingReport
 from gpupool.protocol.tasks import Task
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 LINK_PATH = "/api/v1/link"
 WINDOW = 256  # events that a worker may send beyond those that the client has taken
 
-Label = Annotated[str, Meta(max_length=128)]  # percent-encoded in a header, it still passes a proxy
-ModelName = Annotated[str, Meta(max_length=4096)]  # it may be a folder's path
 AttemptId = tuple[str, int]  # a task's id, and the attempt's number
 
 
@@ -77,6 +78,17 @@ class ModelStatus(Struct, frozen=True):
     info: EngineInfo | None = None  # from the latest load that worked
     problem: str | None = None  # why it failed
     type: ModelType = "llm"
+    layers: BlockRange | None = None  # those that it holds or is to hold. None: the whole model
+    assigned: Assignment | None = None  # less its ring and files. None: it is the worker's own
+    run: int = 0  # rises each time its engine starts, and so has lost its place in any ring
+    ring: RingReport | None = None  # of the latest ring that this run was given
+    download: Download | None = None  # while its files arrive
+    denied: bool = False  # it failed since the hub will not give it to this machine's HF_TOKEN
+
+    @property
+    def takes_tasks(self) -> bool:
+        """Whether it is a whole model or a head."""
+        return self.layers is None or self.layers.start == 0
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,6 +101,20 @@ class Load(Struct, frozen=True, tag="load"):
 
     model: str
     lane: Lane
+
+
+class Unload(Struct, frozen=True, tag="unload"):
+    """Put out a pool model that was loaded on demand. Its live requests get a while to finish."""
+
+    model: str
+
+
+class Assign(Struct, frozen=True, tag="assign"):
+    """All that the server wants a worker to hold. It replaces the last, and outlasts the link."""
+
+    id: Label  # differs whenever the rest does
+    models: Annotated[tuple[Assignment, ...], Meta(max_length=1024)] = ()
+    empty_pool: bool = False  # the admin has added no model, so a worker may offer one of its own choice
 
 
 class Hardware(Struct, frozen=True):
@@ -125,7 +151,11 @@ class Status(Struct, frozen=True, tag="status"):
     country: str | None = None
     city: str | None = None
     direct: Direct | None = None
+    assign: Label = ""  # the id of the `Assign` that `models` reflects
+    capacity: Capacity | None = None  # None: it names its own models, or has not yet measured itself
+    peer: Peer | None = None  # None: it holds no layers, or takes hops only by relay
+    links: Annotated[tuple[LinkReport, ...], Meta(max_length=256)] = ()
 
 
-ToWorker = Submit | Credit | Release | Load
+ToWorker = Submit | Credit | Release | Load | Unload | Assign
 ToServer = Events | Standing | Status

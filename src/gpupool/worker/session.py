@@ -4,7 +4,17 @@ import asyncio
 from typing import Literal
 
 from gpupool.protocol.events import Event, Failed, TaskError
-from gpupool.protocol.frames import AttemptId, Credit, Events, Load, Standing, Submit, ToWorker
+from gpupool.protocol.frames import (
+    Assign,
+    AttemptId,
+    Credit,
+    Events,
+    Load,
+    Standing,
+    Submit,
+    ToWorker,
+    Unload,
+)
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.transport.pieces import PAYLOAD_BYTES, TOKENS
@@ -27,6 +37,8 @@ class Session:
     def handle(self, frame: ToWorker) -> None:
         if isinstance(frame, Load):
             self._desk.load(frame.model, frame.lane)
+            return
+        if isinstance(frame, Assign | Unload):
             return
         attempt = frame.attempt
         held = self._held.get(attempt)
