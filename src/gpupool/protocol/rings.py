@@ -1,8 +1,12 @@
 """A model over several workers: the layers that each holds, and the ring that joins them."""
 
-from typing import Literal
+import hmac
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+HOP_BYTES = 63 * 1024  # at most. A larger step is cut into several, each of which is one piece on a link
+ECHO_BYTES = 1024 * 1024  # at most
 
 
 class BlockRange(Struct, frozen=True, order=True):
@@ -44,6 +48,10 @@ class Ring(Struct, frozen=True):
     members: tuple[Member, ...]  # in layer order
     secret: bytes  # a hop's credential, known to the members alone
 
+    def inlet(self, index: int) -> str:
+        """Names the way into a member, and is the credential for it."""
+        return hmac.new(self.secret, f"{self.epoch} {index}".encode(), "sha256").hexdigest()[:32]
+
 
 class RingReport(Struct, frozen=True):
     """A member's view of its ring. A head is "closed" once a probe has come all the way round."""
@@ -52,3 +60,37 @@ class RingReport(Struct, frozen=True):
     state: Literal["joining", "closed", "broken"]
     suspect: int | None = None  # of a broken ring: the index of the member to route around
     problem: str | None = None
+
+
+class Hop(Struct, frozen=True, tag="hop"):
+    """Bytes from one member's engine to the next one's, between peers or by way of the server."""
+
+    inlet: str
+    data: Annotated[bytes, Meta(max_length=HOP_BYTES)]
+
+
+class Ping(Struct, frozen=True, tag="ping"):
+    """Measures a link. Answered by a `Pong` of `wanted` bytes."""
+
+    number: int
+    wanted: Annotated[int, Meta(ge=0, le=ECHO_BYTES)] = 0
+    filler: bytes = b""
+
+
+class Pong(Struct, frozen=True, tag="pong"):
+    number: int
+    filler: bytes = b""
+
+
+class Reach(Struct, frozen=True):
+    """What a worker has measured of the way to its server, or straight to a peer."""
+
+    round_trip: Annotated[float, Meta(ge=0, le=3600)]  # seconds
+    up: Annotated[float, Meta(ge=1, le=1e15)]  # bytes a second, from this worker
+    down: Annotated[float, Meta(ge=1, le=1e15)]
+
+
+class Reaches(Struct, frozen=True):
+    server: Reach | None = None  # None: not measured yet
+    # By worker id, those that it has dialled. None: the peer cannot be reached, so hops to it are relayed.
+    peers: Annotated[dict[str, Reach | None], Meta(max_length=256)] = {}
