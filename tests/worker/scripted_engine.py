@@ -173,4 +173,4 @@ class ScriptedEngine(BaseEngine):
 
 
 if __name__ == "__main__":
-    ScriptedHost().run(ScriptedEngine)
+    ScriptedHost().run(lambda kind, keys: ScriptedEngine(keys))

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 
-from gpupool.errors import ModelError
 from tests.server.rig import MODEL, task, until
 from tests.worker.lender import lender
 
@@ -106,16 +105,12 @@ async def test_lending_ends_as_soon_as_the_program_is_told_to_stop(tmp_path):
         assert it.worker.status().lending.state == "draining"
 
 
-async def test_types_and_backends_that_are_lacking_fail_by_name(tmp_path):
-    llm = [{"model_id": "big", "backend": "sglang"}, {"model_id": str(tmp_path)}]
-    engines = {"llm": llm, "vision": {"model_id": "not offered"}}
+async def test_each_offered_type_is_served_and_one_with_no_model_gets_its_default(tmp_path):
+    engines = {"llm": {"model_id": "chat"}, "vision": {"model_id": "not offered"}}
     async with lender(tmp_path, engines=engines, supported_types=["llm", "whisper"]) as it:
-        big, native, whisper = it.worker.add_named()
-        for model, cause in ((big, "sglang backend to run big"), (whisper, "whisper engine to run openai/")):
-            with pytest.raises(ModelError, match=f"^This version of gpupool has no {cause}.*$"):
-                await model.loaded()
-        assert await native.loaded()
-        assert list(it.states.values()) == ["ready", "failed", "failed"]
+        assert all([await model.loaded() for model in it.worker.add_named()])
+        served = [(each.type, each.model) for each in it.worker.status().models]
+        assert served == [("llm", "chat"), ("whisper", "openai/whisper-large-v3")]
 
 
 @pytest.mark.parametrize("policy", [None, "ACTIVE"])

@@ -14,6 +14,7 @@ from gpupool.errors import GpupoolError
 from gpupool.host.processes import exit_group, parent_pipes
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import Events, Submit
+from gpupool.protocol.media import ModelType
 from gpupool.worker import sizing
 from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.pipe import (
@@ -42,7 +43,7 @@ class EngineHost:
         self._from_worker, self._to_worker = parent_pipes()
         self._writing = threading.Lock()
 
-    def run(self, make_engine: Callable[[dict[str, Any]], BaseEngine]) -> None:
+    def run(self, make_engine: Callable[[ModelType, dict[str, Any]], BaseEngine]) -> None:
         start = msgspec.msgpack.decode(self._read(), type=Start)
         errand = start.errand
         log_to_stderr(start.log_level)
@@ -55,7 +56,7 @@ class EngineHost:
             elif isinstance(errand, MeasureModel):
                 self._send(Need(self.measure_model(errand.keys, errand.space)))
             else:
-                self._engine = make_engine(errand.keys)
+                self._engine = make_engine(errand.kind, errand.keys)
                 self._engine.load_model()
                 self._send(Loaded(self._engine.describe()))
                 with suppress(Exception):  # an engine logs its own breakdown
@@ -118,11 +119,11 @@ def _crash(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
-def _llm_engine(keys: dict[str, Any]) -> BaseEngine:
-    from gpupool.engines import get_engine
+def _engine(kind: ModelType, keys: dict[str, Any]) -> BaseEngine:
+    from gpupool.engines import create_llm_engine, get_engine
 
-    return get_engine("llm")(keys)
+    return create_llm_engine(keys) if kind == "llm" else get_engine(kind)(keys)
 
 
 if __name__ == "__main__":
-    EngineHost().run(_llm_engine)
+    EngineHost().run(_engine)

@@ -14,6 +14,7 @@ from gpupool.errors import ModelError
 from gpupool.host.processes import Child, spawn
 from gpupool.protocol.events import Event
 from gpupool.protocol.frames import Events
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
 from gpupool.worker.pipe import (
     LENGTH,
@@ -72,10 +73,12 @@ def engine_environment() -> dict[str, str]:
 
 
 @asynccontextmanager
-async def load_engine(program: Sequence[str], keys: Mapping[str, Any]) -> AsyncIterator[EngineProcess]:
+async def load_engine(
+    program: Sequence[str], kind: ModelType, keys: Mapping[str, Any]
+) -> AsyncIterator[EngineProcess]:
     """A process with the model loaded. Raises `ModelError`, as the next two do."""
     async with spawn(program, engine_environment()) as child:
-        loaded = await _run_errand(child, Load(dict(keys)), Loaded, f"loading {keys['model_id']}")
+        loaded = await _run_errand(child, Load(dict(keys), kind), Loaded, f"loading {keys['model_id']}")
         yield EngineProcess(child, loaded.info)
 
 
@@ -85,10 +88,14 @@ async def measure_space(program: Sequence[str], gpu: GPUConfig) -> Space:
         return await _run_errand(child, errand, Space, "measuring this machine")
 
 
-async def measure_model(program: Sequence[str], keys: Mapping[str, Any], space: Space) -> int:
+async def measure_model(
+    program: Sequence[str], kind: ModelType, keys: Mapping[str, Any], space: Space
+) -> int:
     """The bytes that a model needs. It is downloaded if need be."""
     async with spawn(program, engine_environment()) as child:
-        need = await _run_errand(child, MeasureModel(dict(keys), space), Need, f"fetching {keys['model_id']}")
+        need = await _run_errand(
+            child, MeasureModel(dict(keys), space, kind), Need, f"fetching {keys['model_id']}"
+        )
         return need.bytes
 
 

@@ -14,6 +14,7 @@ from gpupool.errors import ModelError
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.lanes import Lane
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
@@ -29,13 +30,14 @@ _MAX_RESTART_BEATS = 60
 class Model:
     def __init__(
         self,
+        kind: ModelType,
         keys: Mapping[str, Any],
         timing: Timing,
         on_events: Callable[[list[Event]], None],
         on_change: Callable[["Model"], None],
     ) -> None:
         self.keys = keys
-        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle")
+        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle", type=kind)
         self.name = self.status.names[0]
         self.work = Workload(lambda command: None, on_events, timing)  # each run has its own
         self.loaded_at = self.used_at = self.used_live_at = -math.inf  # by the monotonic clock
@@ -116,7 +118,7 @@ class Model:
     async def _run_once(self, keys: Mapping[str, Any], program: Sequence[str], turn: asyncio.Lock) -> None:
         async with AsyncExitStack() as stack:
             async with turn:
-                process = await stack.enter_async_context(load_engine(program, keys))
+                process = await stack.enter_async_context(load_engine(program, self.status.type, keys))
             self._process, self.loaded_at = process, time.monotonic()
             self.work = Workload(process.send, self._on_events, self._timing)
             self.status = replace(self.status, info=process.info)

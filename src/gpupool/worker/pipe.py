@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from gpupool.protocol.frames import Events, Submit
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
 from gpupool.worker.placement import Space
 
@@ -17,6 +18,7 @@ class Load(Struct, frozen=True, tag="load"):
     """Answered by `Loaded`. Commands follow."""
 
     keys: dict[str, Any]  # the engine checks them
+    kind: ModelType
 
 
 class MeasureSpace(Struct, frozen=True, tag="measure_space"):
@@ -31,6 +33,7 @@ class MeasureModel(Struct, frozen=True, tag="measure_model"):
 
     keys: dict[str, Any]
     space: Space
+    kind: ModelType
 
 
 Errand = Load | MeasureSpace | MeasureModel

@@ -255,7 +255,7 @@ class Shelf:
 
     async def _measure_model(self, model: Model, space: Space) -> None:
         try:
-            self._needs[model] = await measure_model(self._program, model.keys, space)
+            self._needs[model] = await measure_model(self._program, model.status.type, model.keys, space)
         except ModelError as error:
             self._fail(model, error)
 

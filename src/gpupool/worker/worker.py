@@ -13,6 +13,7 @@ from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.host.processes import python_module
 from gpupool.protocol.frames import Direct, Hardware, Lending, Status, ToWorker
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.worker.control import LocalModel, LocalStatus, Request, is_paused, serve_control
@@ -58,7 +59,6 @@ class Worker:
         self._hardware: Hardware | None = None
         self._lookout = Lookout(rules.yield_to, rules.yield_when_busy, config.gpu.cards)
         self._shelf = Shelf(config.gpu, timing, program)
-        self._lacking: list[Model] = []  # named, but of a type or backend that this version cannot run
         self._paused: bool | None = None  # None until it runs
         self._pause_unstored = False
         self._why_not: str | None = _STARTING
@@ -92,22 +92,22 @@ class Worker:
                 for task in tasks:
                     task.cancel()
 
-    def add(self, keys: Mapping[str, Any]) -> Model:
+    def add(self, keys: Mapping[str, Any], kind: ModelType = "llm") -> Model:
         """Serve a model, from its engine keys. Its alias, or else its id, must be new here."""
-        model = self._model({**keys, "storage_ledger": str(self._data.path)})
+        model = Model(
+            kind,
+            {**keys, "storage_ledger": str(self._data.path)},
+            self._timing,
+            self.desk.deliver,
+            self._model_changed,
+        )
         self._shelf.add(model)
         self._report()
         return model
 
     def add_named(self) -> list[Model]:
-        """Serve what the settings name. Those that this version cannot run have failed already."""
-        models = []
-        for keys, problem in named_models(self._config):
-            models.append(self._model(keys) if problem else self.add(keys))
-            if problem:
-                self._lacking.append(models[-1])
-                models[-1].report("failed", problem)
-        return models
+        """Serve what the settings name."""
+        return [self.add(keys, kind) for kind, keys in named_models(self._config)]
 
     def discard(self, model: Model) -> None:
         """Stop listing a model that could not be loaded."""
@@ -140,7 +140,7 @@ class Worker:
         return Status(
             config.name,
             config.region,
-            tuple(model.status for model in self._models()),
+            tuple(model.status for model in self._shelf.models.values()),
             lending,
             self._boot,
             self._hardware,
@@ -148,12 +148,6 @@ class Worker:
             config.city,
             self.direct,
         )
-
-    def _models(self) -> list[Model]:
-        return [*self._shelf.models.values(), *self._lacking]
-
-    def _model(self, keys: Mapping[str, Any]) -> Model:
-        return Model(keys, self._timing, self.desk.deliver, self._model_changed)
 
     def _model_changed(self, model: Model) -> None:
         seats, info = self._config.load_control.max_concurrent_jobs, model.status.info
@@ -210,7 +204,9 @@ class Worker:
             lending=self.status().lending,
             resting=rest.message if rest else None,
             linked=link is not None,
-            models=tuple(LocalModel(model.status, dict(+model.work.lanes)) for model in self._models()),
+            models=tuple(
+                LocalModel(model.status, dict(+model.work.lanes)) for model in self._shelf.models.values()
+            ),
             processes=sum(not task.done() for task in self._shelf.processes),
             tasks_finished=self.desk.finished,
             sent_bytes=self._sent + (link.sent_bytes if link else 0),

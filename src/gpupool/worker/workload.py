@@ -8,10 +8,10 @@ from typing import get_args
 from gpupool.protocol.events import Accepted, Event, Failed, Output
 from gpupool.protocol.frames import Submit
 from gpupool.protocol.lanes import Lane
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.pipe import Cancel, Command
-from gpupool.worker.watchdog import Watchdog
+from gpupool.worker.watchdog import Watchdog, effort
 
 URGENCY: tuple[Lane, ...] = get_args(Lane)  # the most urgent first
 
@@ -49,7 +49,7 @@ class Workload:
         self._watchdog = Watchdog(timing)
 
     def add(self, task: Task) -> None:
-        self._waiting[task.id] = _Entry(task)
+        self._waiting[task.id] = _Entry(task, tokens=effort(task))
         self.lanes[task.lane] += 1
         self._admit()
 
@@ -81,11 +81,11 @@ class Workload:
                 continue  # it was in the pipe when its task was cancelled
             wanted.append(event)
             entry.events += 1
-            if isinstance(event.body, Accepted):
+            if isinstance(event.body, Accepted) and isinstance(entry.task, GenerateTask):
                 entry.tokens = max(map(len, event.body.prompts), default=0)
                 entry.tokens += max(map(len, entry.task.generated.values()), default=0)
             elif isinstance(event.body, Output):
-                entry.tokens += 1
+                entry.tokens += bool(event.body.deltas)
                 self.finished_any |= event.body.last
             if event.final:
                 self._forget(event.task)
