@@ -1,10 +1,10 @@
 """Follows an accepted task to its end, and counts its tokens. It knows no wire format."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from gpupool.api.service import TaskStream
-from gpupool.protocol.events import Delta, Output, TaskError
+from gpupool.protocol.events import CallDelta, Delta, Output, TaskError
 from gpupool.protocol.tasks import GenerateTask
 
 
@@ -12,6 +12,26 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+
+
+def gather(deltas: Sequence[Delta]) -> Delta:
+    """One choice's deltas as one, less the token ids. Each of its `calls` is whole."""
+    pieces: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        for piece in delta.calls:
+            pieces.setdefault(piece.index, []).append(piece)
+    return Delta(
+        deltas[-1].choice,
+        text="".join(delta.text for delta in deltas),
+        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+        finish=deltas[-1].finish,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=tuple(
+            CallDelta(index, call[0].id, call[0].name, "".join(piece.arguments for piece in call))
+            for index, call in pieces.items()
+        ),
+        stop_text=deltas[-1].stop_text,
+    )
 
 
 class Generation:
@@ -43,15 +63,7 @@ class Generation:
         async for output in self.outputs():
             for delta in output.deltas:
                 parts[delta.choice].append(delta)
-        return [
-            Delta(
-                choice,
-                text="".join(delta.text for delta in deltas),
-                logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
-                finish=deltas[-1].finish,
-            )
-            for choice, deltas in enumerate(parts)
-        ]
+        return [gather(deltas) for deltas in parts]
 
     def usage(self) -> Usage:
         """Once finished. A prompt counts once, and as cached only as far as all its choices found it so."""

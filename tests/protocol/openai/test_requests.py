@@ -173,11 +173,10 @@ def test_a_wrong_prompt_is_refused(prompt):
 @pytest.mark.parametrize(
     ("schema", "fields", "named"),
     [
-        (ChatRequest, {"tools": [TOOL]}, "tool calling"),
-        (ChatRequest, {"tool_choice": "required"}, "tool calling"),
+        (ChatRequest, {"tools": [{"type": "web_search"}]}, "web_search"),
         (ChatRequest, {"functions": [TOOL["function"]]}, "tool calling"),
-        (ChatRequest, {"response_format": {"type": "json_object"}}, "json_object"),
-        (ChatRequest, {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "image_url"),
+        (ChatRequest, {"response_format": {"type": "grammar"}}, "grammar"),
+        (ChatRequest, {"messages": [USER | {"content": [{"type": "input_audio"}]}]}, "input_audio"),
         (ChatRequest, {"modalities": ["text", "audio"]}, "audio"),
         (ChatRequest, {"web_search_options": {}}, "web search"),
         (ChatRequest, {"top_logprobs": 2}, "logprobs: true"),

@@ -3,25 +3,40 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from gpupool.protocol.conversation import Part, from_data_uri, join_parts
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
-from gpupool.protocol.openai.generation import Count, GenerationRequest, Positive, check_limit, unsupported
+from gpupool.protocol.openai.generation import (
+    Count,
+    GenerationRequest,
+    Positive,
+    check_limit,
+    required,
+    unsupported,
+)
+from gpupool.protocol.openai.tools import ChatTool, ChatToolChoice, chat_tools
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, ToolCall
+
+
+class ImageUrl(Struct, frozen=True):
+    url: str
 
 
 class ContentPart(Struct, frozen=True):
     type: Annotated[str, Meta(max_length=64)]
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
 
-    def to_text(self, path: str) -> str:
+    def to_part(self, path: str) -> Part:
+        if self.type == "image_url":
+            image = required(self.image_url, f"{path}.image_url")
+            return from_data_uri(image if isinstance(image, str) else image.url, f"{path}.image_url")
         if self.type not in ("text", "refusal"):
             raise unsupported(path, f"content parts of type {self.type!r}")
-        text = self.text if self.type == "text" else self.refusal
-        if text is None:
-            raise invalid(f"{path}.{self.type}", f"`{path}.{self.type}` is required.")
-        return text
+        return required(self.text if self.type == "text" else self.refusal, f"{path}.{self.type}")
 
 
 class FunctionCall(Struct, frozen=True):
@@ -45,28 +60,38 @@ class ChatMessage(Struct, frozen=True):
     tool_calls: tuple[ChatToolCall, ...] | None = None
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def to_message(self, path: str) -> Message:
-        text = self._text(f"{path}.content")
+        text, pictures = join_parts(self._parts(f"{path}.content"))
         # The older function calls have no ids: a result is tied to its call by the function's name.
         if self.role == "assistant":
             calls = [call.function.to_tool_call(call.id) for call in self.tool_calls or ()]
             if self.function_call:
                 calls.append(self.function_call.to_tool_call(self.function_call.name))
-            return Message("assistant", text or self.refusal or "", self.name, tuple(calls))
+            text, reasoning = text or self.refusal or "", self.reasoning_content or self.reasoning or ""
+            return Message("assistant", text, self.name, tuple(calls), reasoning=reasoning, pictures=pictures)
         if self.role == "tool" or self.role == "function":
             field = "tool_call_id" if self.role == "tool" else "name"
             if (call_id := getattr(self, field)) is None:
                 raise invalid(f"{path}.{field}", f"`{path}.{field}` is required in a {self.role} message.")
-            return Message("tool", text or "", self.name, tool_call_id=call_id)
-        if text is None:
+            return Message("tool", text, self.name, tool_call_id=call_id, pictures=pictures)
+        if self.content is None:
             raise invalid(f"{path}.content", f"`{path}.content` is required in a {self.role} message.")
-        return Message("user" if self.role == "user" else "system", text, self.name)
+        return Message("user" if self.role == "user" else "system", text, self.name, pictures=pictures)
 
-    def _text(self, path: str) -> str | None:
+    def _parts(self, path: str) -> list[Part]:
         if isinstance(self.content, tuple):
-            return "\n".join(part.to_text(f"{path}[{i}]") for i, part in enumerate(self.content))
-        return self.content
+            return [part.to_part(f"{path}[{i}]") for i, part in enumerate(self.content)]
+        return [self.content or ""]
+
+
+class TemplateSwitches(Struct, frozen=True):
+    """The two names under which templates let thinking be switched off."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
 
 
 class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
@@ -77,8 +102,11 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     modalities: tuple[str, ...] | None = None
-    tools: list[Any] | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    tools: tuple[ChatTool, ...] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
     functions: list[Any] | None = None
     function_call: Literal["none", "auto"] | dict[str, Any] | None = None
 
@@ -97,8 +125,8 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     }
 
     def to_task(self, task_id: str, cache_salt: str, limits: Limits) -> GenerateTask:
-        self._refuse_tools("tools", "tool_choice")
-        self._refuse_tools("functions", "function_call")
+        if (self.functions and self.function_call != "none") or isinstance(self.function_call, dict):
+            raise unsupported("functions", "tool calling other than through `tools`")
         if set(self.modalities or ()) - {"text"}:
             raise unsupported("modalities", "audio or any other output but text")
         top = self.top_logprobs or 0
@@ -106,7 +134,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
             raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`. Set that, or leave it out.")
         check_limit(limits, "max_top_logprobs", top, "top_logprobs", "`top_logprobs`")
         messages = tuple(message.to_message(f"messages[{i}]") for i, message in enumerate(self.messages))
-        return self._task(
+        task = self._task(
             task_id,
             cache_salt,
             limits,
@@ -114,9 +142,12 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
             max_tokens=self.max_tokens,
             logprobs=top if self.logprobs else None,
         )
+        tools = chat_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return replace(task, tools=tools, thinking=self._thinking())
 
-    def _refuse_tools(self, offer: str, choice: str) -> None:
-        if getattr(self, offer) and getattr(self, choice) != "none":
-            raise unsupported(offer, "tool calling")
-        if getattr(self, choice) not in (None, "none", "auto"):
-            raise unsupported(choice, "tool calling")
+    def _thinking(self) -> bool | None:
+        switches = self.chat_template_kwargs or TemplateSwitches()
+        effort = self.reasoning_effort != "none" if self.reasoning_effort else None
+        return next(
+            (on for on in (switches.enable_thinking, switches.thinking, effort) if on is not None), None
+        )

@@ -1,13 +1,16 @@
 """The fields that chat and text completion requests share. Null always means absent."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
 
+from gpupool.protocol.conversation import ANY_OBJECT, schema_text
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.tasks import GenerateTask, Prompt, Sampling
+
+T = TypeVar("T")
 
 _INT64_MAX = 2**63 - 1
 _INT32_MAX = 2**31 - 1
@@ -20,10 +23,17 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 # What clients write for a feature that they do not use. An empty object turns one on with its defaults.
 _OFF: tuple[object, ...] = (None, False, "", [])
+_OTHER_CONSTRAINTS = "constrained output other than through `response_format`"
 
 
 def unsupported(param: str, feature: str) -> TaskError:
     return invalid(param, f"This server does not support {feature}. Send the request without `{param}`.")
+
+
+def required(value: T | None, param: str) -> T:
+    if value is None:
+        raise invalid(param, f"`{param}` is required.")
+    return value
 
 
 def check_limit(limits: Limits, limit: str, amount: int, param: str, subject: str) -> None:
@@ -35,8 +45,23 @@ class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
+class JsonSchema(Struct, frozen=True):
+    schema: dict[str, Any] | None = None
+
+
 class ResponseFormat(Struct, frozen=True):
     type: Annotated[str, Meta(max_length=64)] | None = None
+    json_schema: JsonSchema | None = None
+
+    def to_schema(self) -> str | None:
+        if self.type in (None, "text"):
+            return None
+        if self.type == "json_object":
+            return ANY_OBJECT
+        if self.type != "json_schema":
+            raise unsupported("response_format", f"the response format {self.type!r}")
+        path = "response_format.json_schema"
+        return schema_text(required(required(self.json_schema, path).schema, f"{path}.schema"))
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
@@ -73,15 +98,15 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     prompt_logprobs: Any = None
 
     refused: ClassVar[dict[str, str]] = {
-        "structured_outputs": "constrained output",
-        "guided_json": "constrained output",
-        "guided_regex": "constrained output",
-        "guided_choice": "constrained output",
-        "guided_grammar": "constrained output",
+        "structured_outputs": _OTHER_CONSTRAINTS,
+        "guided_json": _OTHER_CONSTRAINTS,
+        "guided_regex": _OTHER_CONSTRAINTS,
+        "guided_choice": _OTHER_CONSTRAINTS,
+        "guided_grammar": _OTHER_CONSTRAINTS,
         "use_beam_search": "beam search",
         "stop_token_ids": "stopping at token ids",
         "bad_words": "banning words other than through `logit_bias`",
-        "allowed_token_ids": "constrained output",
+        "allowed_token_ids": _OTHER_CONSTRAINTS,
         "prompt_logprobs": "scoring a prompt other than through `echo` and `logprobs`",
     }
 
@@ -117,6 +142,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
             logprobs=logprobs,
             echo=echo,
             cache_salt=cache_salt,
+            schema=self.response_format.to_schema() if self.response_format else None,
         )
 
     def _refuse_unsupported(self) -> None:
@@ -125,8 +151,6 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
                 raise unsupported(param, feature)
         if self.min_tokens and not self.ignore_eos:
             raise unsupported("min_tokens", "a minimum length other than through `ignore_eos`")
-        if self.response_format and self.response_format.type not in (None, "text"):
-            raise unsupported("response_format", f"the response format {self.response_format.type!r}")
 
     def _sampling(self, max_tokens: int | None, limits: Limits) -> Sampling:
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
