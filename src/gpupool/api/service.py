@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
+from urllib.parse import quote
 
 from gpupool.errors import GpupoolError
 from gpupool.protocol.events import Accepted, Output
@@ -46,6 +47,15 @@ class TaskStream(Protocol):
 
     def __aiter__(self) -> AsyncIterator[Output]:
         """Ends after the last output, or raises `TaskError`."""
+
+
+def route_header(stream: TaskStream) -> dict[str, str]:
+    return {"X-Gpupool-Route": ",".join(quote(name, safe="") for name in stream.route)}
+
+
+def provenance(stream: TaskStream) -> dict[str, object]:
+    """A reply's `gpupool`."""
+    return {"route": stream.route, "recoveries": stream.recoveries}
 
 
 class TaskService(Protocol):

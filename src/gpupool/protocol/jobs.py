@@ -9,10 +9,9 @@ DELETE /api/v1/jobs/{id}   cancels it unless it has ended -> `Job`. `?purge=true
 A job that failed is still a 200: see its `status` and `error`.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -20,14 +19,13 @@ from msgspec.structs import replace
 from gpupool.protocol.events import Accepted, FinishReason, Output
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.chat import ChatRequest
-from gpupool.protocol.openai.decoding import decode, invalid
+from gpupool.protocol.openai.decoding import invalid
+from gpupool.protocol.orders import JobKind, Order, read_params
 from gpupool.protocol.tasks import GenerateTask
 
-JobType = Literal["llm"]
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 Region = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^\x00-\x1f]*$")]
 
-JOB_TYPES: tuple[JobType, ...] = get_args(JobType)
 DEFAULT_TIMEOUT_SECONDS = 300.0
 
 _LLM_PARAMS = (
@@ -97,31 +95,16 @@ class LLMResult(Struct, frozen=True):
     usage: LLMUsage
 
 
-def job_type(name: str) -> JobType:
-    for known in JOB_TYPES:
-        if name == known:
-            return known
-    raise invalid("type", f"{name[:64]!r} is not a type of job here. They are: {', '.join(JOB_TYPES)}.")
-
-
 def llm_task(
     params: Mapping[str, Any], task_id: str, cache_salt: str, limits: Limits, default_model: str | None
 ) -> GenerateTask:
     """Params are read as the chat route reads a body, but with the defaults of a job."""
     if not isinstance(params, Mapping):
         raise invalid(None, f"Give the params as a dict with `messages`, not a {type(params).__name__}.")
-    for key in params.keys() - _LLM_PARAMS:
-        raise invalid(
-            f"{key!s:.64}", f"{key!r:.64} is not a param of an llm job. They are: {', '.join(_LLM_PARAMS)}."
-        )
     given = {key: value for key, value in params.items() if value is not None}
     named = {"model": default_model} if default_model else {}
-    try:
-        body = json.dumps(_LLM_DEFAULTS | named | given)
-    except (TypeError, ValueError) as error:
-        raise invalid(None, f"Params may hold only what JSON can: {error}.") from error
-    task = decode(body.encode(), ChatRequest, limits).to_task(task_id, cache_salt, limits)
-    return replace(task, default_max_tokens=_LLM_MAX_TOKENS)
+    request = read_params(_LLM_DEFAULTS | named | given, ChatRequest, limits, _LLM_PARAMS)
+    return replace(request.to_task(task_id, cache_salt, limits), default_max_tokens=_LLM_MAX_TOKENS)
 
 
 def llm_result(accepted: Accepted, outputs: Iterable[Output]) -> LLMResult:
@@ -132,3 +115,9 @@ def llm_result(accepted: Accepted, outputs: Iterable[Output]) -> LLMResult:
     prompt, completion = len(accepted.prompts[0]), sum(len(delta.tokens) for delta in deltas)
     usage = LLMUsage(prompt, completion, prompt + completion, last.cached)
     return LLMResult("".join(delta.text for delta in deltas), last.finish, usage)
+
+
+LLM_JOB = JobKind(
+    lambda params, task_id, limits: Order(llm_task(params, task_id, "", limits, None)),
+    lambda order, accepted, outputs: llm_result(accepted, outputs),
+)

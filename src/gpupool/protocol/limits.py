@@ -25,6 +25,10 @@ class Limits(BaseSettings):
     max_stop_length: PositiveInt = 1024  # characters
     max_logit_bias: PositiveInt = 1024  # entries
     max_top_logprobs: PositiveInt = 20
+    max_embedding_inputs: PositiveInt = 2048  # texts to embed, or documents to rerank
+    max_image_pixels: PositiveInt = 100_000_000  # of a picture sent, or of all those asked for
+    max_image_steps: PositiveInt = 200
+    max_audio_bytes: PositiveInt = 200 * 2**20
     max_file_bytes: PositiveInt = 200 * 2**20
     max_batch_lines: PositiveInt = 50_000
     # What one key may have waiting or running, and stored.

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Query, Request, Response
 from gpupool.api.auth import MAX_LABEL, CurrentCaller
 from gpupool.api.errors import json_response
 from gpupool.api.service import Caller
-from gpupool.protocol import jobs
+from gpupool.protocol import job_kinds
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import Direct, ModelStatus
 from gpupool.protocol.tickets import (
@@ -45,7 +45,7 @@ def direct_routes(dispatcher: Dispatcher, meter: Meter) -> APIRouter:
         region: Annotated[str | None, Query(max_length=MAX_LABEL)] = None,
     ) -> Response:
         """`region` stands for the header `X-Gpupool-Region`."""
-        jobs.job_type(job_type)
+        job_kinds.job_type(job_type)
         model, caller = model or None, replace(caller, region=region or caller.region)
         key = _ticketable(await meter.check(caller, None))
         await meter.admit(caller, model)

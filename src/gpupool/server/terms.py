@@ -10,6 +10,7 @@ class Terms:
     lane: Lane = "live"
     priority: int = 0  # higher first, among one key's tasks in a lane
     cross_region: bool = True  # False: only workers in the caller's region
+    worker: str | None = None  # the id of the only worker that may take it
 
 
 @dataclass(frozen=True)

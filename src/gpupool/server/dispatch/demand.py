@@ -5,7 +5,9 @@ from typing import NamedTuple, Self
 
 from gpupool.api.service import Caller
 from gpupool.protocol.lanes import Lane
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.media import ModelType
+from gpupool.protocol.task_types import needed_type
+from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.server.dispatch.prefixes import Mark, estimate_tokens, marks
 from gpupool.server.terms import Terms
 
@@ -24,12 +26,15 @@ class Needs(NamedTuple):
     lane: Lane = "live"
     fingerprint: str | None = None
     window: int = 0  # tokens of context
+    type: ModelType = "llm"
+    worker: str | None = None  # the id of the only one that will do
 
     @classmethod
-    def of(cls, model: str, caller: Caller, terms: Terms) -> Self:
+    def of(cls, model: str, caller: Caller, terms: Terms, type: ModelType = "llm") -> Self:
         region = caller.region.casefold() if caller.region else None
         cross_region = terms.cross_region or region is None
-        return cls(model.casefold(), caller.models, region, cross_region, caller.allow_guests, terms.lane)
+        where = region, cross_region, caller.allow_guests
+        return cls(model.casefold(), caller.models, *where, terms.lane, type=type, worker=terms.worker)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,10 @@ class Demand:
 
     @classmethod
     def of(cls, task: Task, caller: Caller, terms: Terms) -> Self:
-        needs, asked = Needs.of(task.model, caller, terms), task.sampling.max_tokens
+        needs = Needs.of(task.model, caller, terms, needed_type(task))
+        if not isinstance(task, GenerateTask):
+            return cls(needs, caller.key_id, caller.user, terms.priority, answer_tokens=1, alone=task.alone)
+        asked = task.sampling.max_tokens
         cap = task.default_max_tokens if asked is None else asked
         return cls(
             needs,

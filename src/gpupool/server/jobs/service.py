@@ -16,13 +16,13 @@ from sqlalchemy import Connection, delete, insert
 
 from gpupool.api.service import Caller
 from gpupool.protocol.events import TaskError
+from gpupool.protocol.job_kinds import job_type
 from gpupool.protocol.jobs import (
     DEFAULT_TIMEOUT_SECONDS,
     Job,
     JobError,
     JobList,
     JobRequest,
-    job_type,
     llm_task,
 )
 from gpupool.protocol.limits import Limits

@@ -17,11 +17,10 @@ from gpupool.api.reply import while_connected
 from gpupool.api.service import Caller
 from gpupool.protocol.events import ErrorCode, Failed, TaskError
 from gpupool.protocol.frames import Status
+from gpupool.protocol.job_kinds import JOB_KINDS, job_type
 from gpupool.protocol.jobs import (
     DEFAULT_TIMEOUT_SECONDS,
-    JOB_TYPES,
     LLMResult,
-    job_type,
     llm_result,
     llm_task,
 )
@@ -47,7 +46,7 @@ _VERDICTS: frozenset[ErrorCode] = frozenset(
 def direct_app(service: DirectService, offered: list[str], limits: Limits) -> FastAPI:
     """`offered` are the task types in the owner's settings."""
     desk = service.worker.desk
-    types = tuple(kind for kind in offered if kind in JOB_TYPES)
+    types = tuple(kind for kind in offered if kind in JOB_KINDS)
 
     def activity() -> Activity:
         return "busy" if desk.running else "idle"
