@@ -66,12 +66,18 @@ class Segment(Struct, frozen=True):
     start: float  # seconds from the start of the recording
     end: float
     text: str
+    tokens: tuple[int, ...] = ()
+    temperature: float = 0.0
+    avg_logprob: float = 0.0
+    compression_ratio: float = 0.0
+    no_speech_prob: float = 0.0
 
 
 class Transcript(Struct, frozen=True, tag="transcript"):
     language: str | None  # None: nobody spoke
     duration: float  # seconds
     segments: tuple[Segment, ...]
+    language_name: str | None = None
 
 
 class HiddenTask(OneShot, frozen=True, tag="hidden"):

@@ -33,6 +33,7 @@ class JobKind(NamedTuple):
 
     order: Callable[[Mapping[str, Any], str, Limits], Order]
     result: Callable[[Order, Accepted, Sequence[Output]], object]
+    seconds_per_byte: float = 0.0  # of its input, added to the default timeout
 
 
 def read_params(
