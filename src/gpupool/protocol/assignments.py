@@ -7,10 +7,9 @@ from msgspec import Meta, Struct
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.rings import BlockRange, Ring
 
-MODEL_FILES_PATH = "/api/v1/model-files"  # then a file's SHA-256. A worker's token is the bearer
-
 Label = Annotated[str, Meta(max_length=128)]  # percent-encoded in a header, it still passes a proxy
 ModelName = Annotated[str, Meta(max_length=4096)]  # it may be a folder's path
+ServerPath = Annotated[str, Meta(pattern=r"\A/[!-~]*\Z", max_length=16384)]
 Bytes = Annotated[int, Meta(ge=0, le=2**50)]
 Rate = Annotated[float, Meta(gt=0, le=1e18)]  # so much a second. The bounds keep NaN out too
 CardNumber = Annotated[int, Meta(ge=0, le=1023)]
@@ -37,12 +36,6 @@ class Capacity(Struct, frozen=True):
     storage_bytes: Bytes | None = None  # that it may still download
 
 
-class ServedFile(Struct, frozen=True):
-    name: str  # its path in the model's folder, with forward slashes
-    size: Bytes
-    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-
-
 class Assignment(Struct, frozen=True, omit_defaults=True):
     """A model, or some of its layers, that a worker is to hold.
 
@@ -61,18 +54,9 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     bytes: Bytes | None = None  # the least that it needs for weights and pages
     loaded: bool = False  # load it now, and keep it. Else only download it, and load it on demand
     ring: Ring | None = None  # None: a part waits, as a stand-in. Of a pinned part, only this counts
-    files: tuple[ServedFile, ...] = ()  # of a folder on the server
+    served: ServerPath | None = None  # where the server gives a folder's files to a worker's token
 
 
 class Download(Struct, frozen=True):
     done_bytes: Bytes
     total_bytes: Bytes
-
-
-class LinkReport(Struct, frozen=True):
-    """What a worker has measured of its connection to a peer, or to the server."""
-
-    to: Label | None  # a worker's id. None: the server
-    round_trip: Annotated[float, Meta(ge=0, le=3600)]  # seconds
-    bandwidth: Rate | None = None  # bytes, outward
-    relayed: bool = False  # the peer's listener could not be reached

@@ -16,12 +16,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpupool.protocol.assignments import Assignment, Capacity, Download, Label, LinkReport, ModelName
+from gpupool.protocol.assignments import Assignment, Capacity, Download, Label, ModelName
 from gpupool.protocol.events import Event
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.rings import BlockRange, Peer, RingReport
+from gpupool.protocol.rings import BlockRange, Hop, Peer, Ping, Pong, Reaches, Ring, RingReport
 from gpupool.protocol.tasks import Task
 
 PROTOCOL_VERSION = 3
@@ -79,7 +79,7 @@ class ModelStatus(Struct, frozen=True):
     problem: str | None = None  # why it failed
     type: ModelType = "llm"
     layers: BlockRange | None = None  # those that it holds or is to hold. None: the whole model
-    assigned: Assignment | None = None  # less its ring and files. None: it is the worker's own
+    assigned: Assignment | None = None  # less its ring. None: it is the worker's own
     run: int = 0  # rises each time its engine starts, and so has lost its place in any ring
     ring: RingReport | None = None  # of the latest ring that this run was given
     download: Download | None = None  # while its files arrive
@@ -115,6 +115,10 @@ class Assign(Struct, frozen=True, tag="assign"):
     id: Label  # differs whenever the rest does
     models: Annotated[tuple[Assignment, ...], Meta(max_length=1024)] = ()
     empty_pool: bool = False  # the admin has added no model, so a worker may offer one of its own choice
+
+    @property
+    def rings(self) -> tuple[Ring, ...]:
+        return tuple(each.ring for each in self.models if each.ring)
 
 
 class Hardware(Struct, frozen=True):
@@ -154,8 +158,8 @@ class Status(Struct, frozen=True, tag="status"):
     assign: Label = ""  # the id of the `Assign` that `models` reflects
     capacity: Capacity | None = None  # None: it names its own models, or has not yet measured itself
     peer: Peer | None = None  # None: it holds no layers, or takes hops only by relay
-    links: Annotated[tuple[LinkReport, ...], Meta(max_length=256)] = ()
+    reaches: Reaches = Reaches()
 
 
-ToWorker = Submit | Credit | Release | Load | Unload | Assign
-ToServer = Events | Standing | Status
+ToWorker = Submit | Credit | Release | Load | Unload | Assign | Hop | Ping | Pong
+ToServer = Events | Standing | Status | Hop | Ping | Pong

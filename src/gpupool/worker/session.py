@@ -15,6 +15,7 @@ from gpupool.protocol.frames import (
     ToWorker,
     Unload,
 )
+from gpupool.protocol.rings import Hop, Ping, Pong
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.transport.pieces import PAYLOAD_BYTES, TOKENS
@@ -38,7 +39,7 @@ class Session:
         if isinstance(frame, Load):
             self._desk.load(frame.model, frame.lane)
             return
-        if isinstance(frame, Assign | Unload):
+        if isinstance(frame, Assign | Unload | Hop | Ping | Pong):
             return
         attempt = frame.attempt
         held = self._held.get(attempt)
