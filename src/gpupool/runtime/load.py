@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from gpupool.errors import ModelError
 from gpupool.modelspec.families import TEXT_INSIDE, text_name
@@ -41,6 +41,8 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
     config = _read_config(folder, options)
     text = _text_model(config)
     reason = "it brings its own code" if _has_own_code(config) else why_not_paged(text.to_dict())
+    if options.vision:
+        reason = "it reads pictures"
     checkpoint = Checkpoint(folder) if reason or text is config else Checkpoint(folder, text_name)
     dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     if reason and options.quantization:
@@ -137,8 +139,9 @@ def _load_whole(
         raise too_large(parameters * compute_dtype(dtype, card).itemsize, room, options)
     if device != card:
         log.warning("The model does not fit the card, and runs on the slower CPU.")
+    sees = options.vision and not _has_own_code(config)  # a model's own code registers it as causal
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=compute_dtype(dtype, device),

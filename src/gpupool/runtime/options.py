@@ -23,3 +23,4 @@ class LoadOptions:
     trust_remote_code: bool = False
     tuned: bool = True  # False runs on torch alone
     prefix_cache: bool = True
+    vision: bool = False  # load the parts that read pictures too. Such a model runs whole

@@ -1,8 +1,8 @@
 """What the runtime is asked to generate, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,8 @@ class Request:
     score_prompt: bool = False  # needs `logprobs`
     background: bool = False  # it steps only when no other request would wait for it
     mask: LogitsMask | None = None
+    # What the model takes beside the ids, such as pictures. Only a model that runs whole is given any.
+    inputs: Callable[[], Mapping[str, Any]] = dict
 
 
 class TokenScore(NamedTuple):

@@ -35,8 +35,9 @@ class _Answer:
     def _generate(self, model: Any) -> None:
         sequence, request = self.sequence, self.sequence.request
         ids = torch.tensor([sequence.tokens], device=model.device)
+        inputs = request.inputs()
         if request.score_prompt:
-            logits = model(ids, use_cache=False).logits[0, :-1]
+            logits = model(ids, use_cache=False, **inputs).logits[0, :-1]
             for start in range(0, len(logits), SCORED_ROWS):
                 known = sequence.tokens[start + 1 : start + 1 + SCORED_ROWS].tolist()
                 rows = logits[start : start + SCORED_ROWS].float()
@@ -47,6 +48,7 @@ class _Answer:
             max_new_tokens=max(request.max_tokens - len(request.generated), 1),
             logits_processor=[self._choose],
             stopping_criteria=[self._should_stop],
+            **inputs,
         )
 
     def _choose(self, _: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -35,6 +35,12 @@ class _Run:
     unfinished: dict[int, Choice] = field(default_factory=dict)  # by request id
 
 
+def prepare(task: GenerateTask, model: TextModel) -> tuple[Accepted, list[Choice]]:
+    """An engine whose prompts hold more than text wraps this."""
+    accepted = admit(task, model)
+    return accepted, [Choice(index, task, accepted, model) for index in range(len(task.prompts) * task.n)]
+
+
 class StepLoop:
     """Owns the runner. Other threads reach it through the inbox, so every event comes from one thread."""
 
@@ -42,6 +48,7 @@ class StepLoop:
         self.error: BaseException | None = None  # what killed the loop
         self.runner = runner
         self.model = model
+        self.prepare: Callable[[GenerateTask, TextModel], tuple[Accepted, list[Choice]]] = prepare
         self._on_exit = on_exit
         self._lock = threading.Lock()  # guards the next two
         self._runs: dict[str, _Run] = {}  # by task id, from `submit` to the final event
@@ -82,11 +89,8 @@ class StepLoop:
         """Runs beside the loop: tokenising and replaying take time in proportion to the text."""
         if run.cancelled:
             return
-        task = run.task
         try:
-            accepted = admit(task, self.model)
-            count = len(task.prompts) * task.n
-            choices = [Choice(index, task, accepted, self.model) for index in range(count)]
+            accepted, choices = self.prepare(run.task, self.model)
         except Exception as error:  # noqa: BLE001 (it becomes the task's last event)
             self._inbox.put(partial(self._emit, run, _failure(error)))
         else:
