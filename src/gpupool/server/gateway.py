@@ -9,9 +9,22 @@ from typing import NoReturn
 import msgspec
 
 from gpupool.protocol.events import Event, Failed
-from gpupool.protocol.frames import AttemptId, Events, Load, Standing, Status, Submit, ToServer
+from gpupool.protocol.frames import (
+    Assign,
+    AttemptId,
+    Credit,
+    Events,
+    Release,
+    Standing,
+    Status,
+    Submit,
+    ToServer,
+)
+from gpupool.protocol.rings import Hop, Ping
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import POOL, Bus, BusMessage, Order, Presence, Report
+from gpupool.server.relay import Relay
+from gpupool.transport.gauge import answer
 from gpupool.transport.link import Link, Socket, encode
 
 _FRAMES: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
@@ -26,6 +39,7 @@ class Gateway:
         self._guest = guest
         self._link = Link(socket, _FRAMES, timing)
         self._bus = bus
+        self._relay = Relay(worker, bus)
         self._timing = timing
         self._subject = f"link.{uuid.uuid4().hex}"
         self._since = time.time()
@@ -35,7 +49,10 @@ class Gateway:
     async def run(self) -> None:
         """Serve the link until it fails with `LinkError`."""
         await self._link.greet(ours="server", theirs="worker")
-        async with self._bus.subscribe(self._subject, self._to_worker):
+        async with (
+            self._bus.subscribe(self._subject, self._to_worker),
+            self._bus.subscribe(self._relay.subject, self._hop_to_worker),
+        ):
             announcing = asyncio.create_task(self._keep_announcing())
             try:
                 await self._link.run(self._from_worker)
@@ -56,9 +73,12 @@ class Gateway:
     def _to_worker(self, order: BusMessage) -> None:
         assert isinstance(order, Order)
         frame = order.frame
-        if not isinstance(frame, Load):
+        if isinstance(frame, Submit | Credit | Release):
             self._owners[frame.attempt] = order.reply_to
-        if not isinstance(frame, Submit):
+        if isinstance(frame, Assign):
+            self._relay.follow(each.ring for each in frame.models if each.ring)
+            self._link.send(encode(frame), lane="assign")  # it can be large
+        elif not isinstance(frame, Submit):
             self._link.send(encode(frame))
         elif not self._link.is_sending(frame.attempt):  # else it repeats one that is still on its way
             try:
@@ -66,8 +86,16 @@ class Gateway:
             except (UnicodeEncodeError, OverflowError):
                 self._from_worker(Events([Event(*frame.attempt, 0, _UNSENDABLE)]))
 
+    def _hop_to_worker(self, hop: BusMessage) -> None:
+        assert isinstance(hop, Hop)
+        self._link.send(encode(hop), lane=hop.inlet)
+
     def _from_worker(self, frame: ToServer) -> None:
         match frame:
+            case Hop():
+                self._relay.pass_on(frame)
+            case Ping():
+                answer(self._link, frame)
             case Events():
                 shares = defaultdict(list)
                 for event in frame.events:

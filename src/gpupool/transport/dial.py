@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import httpx2
 import msgspec
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import connect
+from websockets.asyncio.connection import Connection
 from websockets.exceptions import (
     ConnectionClosed,
     InvalidMessage,
@@ -20,7 +21,6 @@ from websockets.http11 import Response
 
 from gpupool.host.sockets import limit_unsent
 from gpupool.protocol.enrolment import Refusal
-from gpupool.transport.link import Socket
 from gpupool.transport.pieces import PIECE_BYTES, LinkError
 from gpupool.transport.tls import PinMismatch, pinned, unverified
 from gpupool.transport.url import reach
@@ -63,9 +63,12 @@ class _Connect(connect):
         return exc
 
 
-class _ClientSocket:
-    def __init__(self, connection: ClientConnection) -> None:
+class WebSocket:
+    """A `Socket` over a connection of the websockets library."""
+
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.local_host: str = (connection.local_address or ("",))[0]
 
     async def send(self, data: bytes) -> None:
         try:
@@ -81,7 +84,7 @@ class _ClientSocket:
 
 
 @asynccontextmanager
-async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[Socket]:
+async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[WebSocket]:
     """Raises `LinkError`."""
     try:
         connection = await _Connect(
@@ -104,7 +107,7 @@ async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[Sock
         if not connection.transport.is_closing():
             with suppress(OSError):
                 limit_unsent(connection.transport.get_extra_info("socket"))
-        yield _ClientSocket(connection)
+        yield WebSocket(connection)
     finally:
         connection.transport.abort()  # a closing handshake would wait for a peer that may be gone
 

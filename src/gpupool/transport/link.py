@@ -55,6 +55,7 @@ async def greet(socket: Socket, ours: str, theirs: str, seconds: float) -> None:
 
 class Link(Generic[Frame]):
     def __init__(self, socket: Socket, decoder: msgspec.msgpack.Decoder[Frame], timing: Timing) -> None:
+        self.local_host: str = getattr(socket, "local_host", "")  # of a link that this side dialled
         self._socket = socket
         self._decoder = decoder
         self._timing = timing
