@@ -59,7 +59,7 @@ def test_the_zone_is_the_machines_unless_named():
 @pytest.mark.parametrize(
     ("text", "types"),
     [
-        ("", ["llm"]),
+        ("", ["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]),
         ("engines: {whisper: {model_id: a}}", ["whisper"]),
         ("supported_types: [rerank, llm]\nengines: {whisper: {model_id: a}}", ["rerank", "llm"]),
     ],
@@ -83,9 +83,8 @@ def test_keys_for_missing_features_are_kept_and_named():
     assert (split.layers, split.draft_tokens) == ("10:20", 4)
     assert config.engine_keys(split)["device_id"] == 1
     assert config.unused() == [
-        *("peer.enabled", "peer.port", "engines.llm.backend", "engines.llm.sglang", "engines.llm.kv_ram_gb"),
-        *("engines.llm.layers", "engines.llm.draft_model_id", "engines.llm.draft_tokens"),
-        *("engines.image_gen", "engines.whisper", "supported_types (whisper)"),
+        *("peer.enabled", "peer.port"),
+        *("engines.llm.kv_ram_gb", "engines.llm.draft_model_id", "engines.llm.draft_tokens"),
     ]
     config.save("saved.yaml")
     assert load_config("saved.yaml") == config

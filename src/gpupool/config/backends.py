@@ -1,9 +1,9 @@
-"""The keys of the other LLM servers, which go under `engines.llm.vllm` and `engines.llm.sglang`."""
+"""The keys of the other LLM servers, each in its own section under `engines.llm`."""
 
 import shlex
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from gpupool.config.section import Port, Section
 
@@ -33,4 +33,11 @@ class SGLangConfig(Section):
     use_server_mode: bool = False
     server_url: str = "http://localhost:30000"
     port: Port | None = None
+    extra_args: _Arguments = Field(default_factory=list)
+
+
+class LlamaCppConfig(Section):
+    parallel: PositiveInt = 4  # answers that run at once. They share one context's memory
+    gpu_layers: NonNegativeInt | None = None  # None: as many as fit
+    device: str | None = None  # in llama.cpp's own words, such as Vulkan0
     extra_args: _Arguments = Field(default_factory=list)

@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from gpupool.config.backends import SGLangConfig, VLLMConfig
+from gpupool.config.backends import LlamaCppConfig, SGLangConfig, VLLMConfig
 from gpupool.config.section import AnyCase, ConfigError, Env, Folder, Mark, Secret, Section
 from gpupool.modelspec.quantization import Quantization
 
@@ -37,6 +37,7 @@ MACHINE_KEYS = {
     "models_dir": "move it under `storage`",
     "max_storage_gb": "write it as `max_gb` under `storage`",
     "storage_ledger": "remove it, since the worker keeps it in its data folder",
+    "pool_model": "remove it, since the worker sets it",
 }
 _BACKEND_ALIASES = {"transformers": "native", "vllm_async": "vllm"}
 
@@ -98,6 +99,7 @@ class EngineConfig(Section):
     models_dir: Folder | None = None
     max_storage_gb: PositiveFloat | None = None
     storage_ledger: Folder | None = None  # where gpupool lists its own downloads
+    pool_model: bool = False  # the admin added it: safetensors only, and never its own code
 
 
 class _TextConfig(EngineConfig):
@@ -113,22 +115,20 @@ class LLMConfig(_TextConfig):
     kv_cache_gb: PositiveFloat | None = None
     kv_ram_gb: Annotated[NonNegativeFloat | None, Mark.UNUSED] = None
     kv_disk_gb: Annotated[NonNegativeFloat, Mark.UNUSED] = 0
-    layers: Annotated[Annotated[str, AfterValidator(_layer_range)] | None, Mark.UNUSED] = None
+    layers: Annotated[str, AfterValidator(_layer_range)] | None = None
     draft_model_id: Annotated[str | None, Mark.UNUSED] = None
     draft_tokens: Annotated[int | Literal["auto"], BeforeValidator(_draft_length), Mark.UNUSED] = "auto"
-    executable: Annotated[str | None, Mark.UNUSED] = None
-    server_url: Annotated[str | None, Mark.UNUSED] = None
-    api_key: Annotated[Secret, Mark.UNUSED] = None
-    vllm: Annotated[VLLMConfig, Mark.UNUSED] = VLLMConfig()
-    sglang: Annotated[SGLangConfig, Mark.UNUSED] = SGLangConfig()
+    executable: str | None = None
+    server_url: str | None = None
+    api_key: Secret = None
+    vllm: VLLMConfig = VLLMConfig()
+    sglang: SGLangConfig = SGLangConfig()
+    llamacpp: LlamaCppConfig = LlamaCppConfig()
 
     @property
     def native_quantization(self) -> Quantization | None:
         """Raises `ConfigError` for a kind that only another backend could know."""
         return _native_quantization(self.quantization)
-
-    def unused(self) -> list[str]:
-        return ([] if self.backend in ("native", "auto") else ["backend"]) + super().unused()
 
     @field_validator("quantization")
     @classmethod
@@ -161,11 +161,11 @@ class RerankConfig(EngineConfig):
 
 class EnginesConfig(Section):
     llm: list[LLMConfig] = Field(default_factory=list)
-    vision: Annotated[list[VisionConfig], Mark.UNUSED] = Field(default_factory=list)
-    image_gen: Annotated[list[ImageGenConfig], Mark.UNUSED] = Field(default_factory=list)
-    whisper: Annotated[list[WhisperConfig], Mark.UNUSED] = Field(default_factory=list)
-    embedding: Annotated[list[EmbeddingConfig], Mark.UNUSED] = Field(default_factory=list)
-    rerank: Annotated[list[RerankConfig], Mark.UNUSED] = Field(default_factory=list)
+    vision: list[VisionConfig] = Field(default_factory=list)
+    image_gen: list[ImageGenConfig] = Field(default_factory=list)
+    whisper: list[WhisperConfig] = Field(default_factory=list)
+    embedding: list[EmbeddingConfig] = Field(default_factory=list)
+    rerank: list[RerankConfig] = Field(default_factory=list)
 
     @field_validator("*", mode="before")
     @classmethod
