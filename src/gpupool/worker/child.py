@@ -1,5 +1,6 @@
 """The program of an engine's process: load one model and run the worker's tasks on it, or only measure."""
 
+import gc
 import logging
 import os
 import threading
@@ -44,6 +45,8 @@ class EngineHost:
         self._writing = threading.Lock()
 
     def run(self, make_engine: Callable[[ModelType, dict[str, Any]], BaseEngine]) -> None:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(100_000, 50, 100)  # full collections would take a fifth of the imports' time
         start = msgspec.msgpack.decode(self._read(), type=Start)
         errand = start.errand
         log_to_stderr(start.log_level)
@@ -58,6 +61,8 @@ class EngineHost:
             else:
                 self._engine = make_engine(errand.kind, errand.keys)
                 self._engine.load_model()
+                gc.freeze()  # so that no stream pauses while all of torch's objects are searched
+                gc.set_threshold(*thresholds)
                 self._send(Loaded(self._engine.describe()))
                 with suppress(Exception):  # an engine logs its own breakdown
                     self._engine.wait()
