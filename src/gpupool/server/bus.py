@@ -1,4 +1,4 @@
-"""The bus between dispatch and the workers' links: its messages, its interface, and the one in process."""
+"""The bus between dispatch, the reconciler and workers' links: its messages, interface, and local form."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,8 +8,12 @@ from typing import Protocol
 from msgspec import Struct
 
 from gpupool.protocol.frames import Events, Standing, Status, ToWorker
+from gpupool.protocol.pool_models import ModelView
+from gpupool.protocol.rings import Hop
 
 POOL = "pool"  # the subject of `Presence`. Each link and each dispatcher has a subject of its own
+CATALOGUE = "catalogue"
+RECONCILER = "reconciler"  # the subject of `InUse` and `Edited`
 
 
 class Presence(Struct, frozen=True, tag="presence"):
@@ -24,7 +28,7 @@ class Presence(Struct, frozen=True, tag="presence"):
 
 
 class Order(Struct, frozen=True, tag="order"):
-    """From a dispatcher to a link."""
+    """From a dispatcher or the reconciler to a link."""
 
     reply_to: str
     frame: ToWorker
@@ -37,7 +41,23 @@ class Report(Struct, frozen=True, tag="report"):
     frame: Events | Standing
 
 
-BusMessage = Presence | Order | Report
+class Catalogue(Struct, frozen=True, tag="catalogue"):
+    """The pool's models and rings, from the reconciler. Repeated at each beat."""
+
+    models: tuple[ModelView, ...]
+
+
+class InUse(Struct, frozen=True, tag="in_use"):
+    """From a dispatcher: tasks run on these models of the catalogue, or wait for them. Repeated meanwhile."""
+
+    models: dict[str, bool]  # by id: whether a live request is among them
+
+
+class Edited(Struct, frozen=True, tag="edited"):
+    """The admin has changed the pool's models in the database."""
+
+
+BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop
 Handler = Callable[[BusMessage], None]
 
 

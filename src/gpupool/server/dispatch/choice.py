@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from gpupool.protocol.lanes import Lane
+from gpupool.protocol.media import ModelType
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.machine import Machine, Offer
 from gpupool.server.dispatch.regions import round_trip
@@ -15,29 +16,36 @@ _MOVE_SECONDS = 1.0  # what a recovery costs, beside the prefill
 _GUESS = Speed(decode=0.02, prefill=0.001)  # until some candidate has been measured
 
 
+def serves(kind: ModelType, needed: ModelType) -> bool:
+    """A vision model also serves plain chat."""
+    return kind == needed or (kind, needed) == ("vision", "llm")
+
+
 def permitted(needs: Needs, offer: Offer) -> bool:
     """Whether the key may use that model."""
     return needs.allowed is None or not needs.allowed.isdisjoint(offer.names)
 
 
 def trusted(needs: Needs, offer: Offer) -> bool:
-    return needs.guests or not offer.worker.guest
+    return needs.guests or not offer.guest
 
 
 def in_region(needs: Needs, offer: Offer) -> bool:
-    return needs.cross_region or offer.machine.region == needs.region
+    return needs.cross_region or offer.within(needs.region)
 
 
 def compatible(needs: Needs, offer: Offer) -> bool:
     """Whether it could go on with an answer begun elsewhere. One that was never loaded may turn out to."""
     info = offer.model.info
-    return info is None or (info.context >= needs.window and needs.fingerprint in (None, info.fingerprint))
+    return info is None or (offer.context >= needs.window and needs.fingerprint in (None, info.fingerprint))
 
 
 def eligible(needs: Needs, offer: Offer) -> bool:
     """Whether it may serve the task, once it is loaded and has room."""
     return (
         needs.model in offer.names
+        and serves(offer.model.type, needs.type)
+        and needs.worker in (None, offer.worker.worker)
         and offer.machine.lending
         and trusted(needs, offer)
         and in_region(needs, offer)

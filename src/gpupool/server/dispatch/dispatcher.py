@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from gpupool.api.service import Caller, ModelCard
 from gpupool.protocol.events import Failed, TaskError
+from gpupool.protocol.task_types import needed_type
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import POOL, Bus, BusMessage, Presence
-from gpupool.server.dispatch import choice
+from gpupool.server.bus import CATALOGUE, POOL, Bus, BusMessage, Catalogue, Presence
+from gpupool.server.dispatch import choice, names
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.pool import Pool
 from gpupool.server.dispatch.prospect import room
@@ -41,6 +42,7 @@ class Dispatcher:
         switchboard = self.seating.switchboard
         async with (
             self._bus.subscribe(POOL, self._hear),
+            self._bus.subscribe(CATALOGUE, self._learn),
             self._bus.subscribe(switchboard.subject, switchboard.hear),
             asyncio.TaskGroup() as group,
         ):
@@ -64,9 +66,15 @@ class Dispatcher:
 
     @asynccontextmanager
     async def run(self, task: Task, caller: Caller, terms: Terms = LIVE) -> AsyncIterator[Stream]:
-        """Entering waits for `Accepted`, or raises `TaskError`. Leaving early cancels the task."""
+        """Entering waits for `Accepted`, or raises `TaskError`. Leaving early cancels the task.
+
+        A task whose model is "" goes to the only one that serves its type.
+        """
         if self.stopping:
             raise TaskError(_STOPPING.code, _STOPPING.message)
+        if not task.model:
+            needs = Needs.of("", caller, terms, needed_type(task))
+            task = replace(task, model=names.only_model(self.pool, needs))
         stream = Stream(replace(task, lane=terms.lane), Demand.of(task, caller, terms), self.seating)
         self._streams += 1
         self._idle.clear()
@@ -88,17 +96,12 @@ class Dispatcher:
 
     async def models(self, caller: Caller) -> Sequence[ModelCard]:
         """Those that could serve the caller now or after a load, each with the most context on offer."""
-        cards = {}
-        for offer in sorted(self.pool.offers(), key=lambda offer: offer.context):
-            if offer.model.info and offer.model.state != "failed":
-                for name in offer.model.names:
-                    if choice.eligible(Needs.of(name, caller, LIVE), offer):
-                        cards[name.casefold()] = ModelCard(name, int(offer.worker.since), offer.context)
-        return list(cards.values())
+        return names.cards(self.pool, Needs.of("", caller, LIVE))
 
     def outlook(self, model: str, caller: Caller, terms: Terms) -> Outlook:
-        """Raises `TaskError` for a model that no worker has named."""
+        """Raises `TaskError` for a model that the pool does not have."""
         needs = Needs.of(model, caller, terms)
+        needs = needs._replace(type=names.type_of(self.pool, needs))
         expected = self.seating.prospect(needs)
         if expected.failure.code == "model_not_found":
             raise TaskError("model_not_found", expected.failure.message, "model")
@@ -108,9 +111,12 @@ class Dispatcher:
         rivals = [
             claim.demand.needs for claim in self.seating.queue if claim.demand.needs.model == needs.model
         ]
-        free = max(room(needs, offers) - rivals.count(needs), 0)
+        # A model that nobody offers yet is loaded only once a task waits for it.
+        seats = room(needs, offers) if any(offer.ready or not offer.is_head for offer in offers) else 1
+        kin = [rival._replace(type=needs.type) for rival in rivals]
+        free = max(seats - kin.count(needs), 0)
         # Freed seats go to the queue, so while live requests wait, a job gets one only by waiting too.
-        if needs not in rivals and any(rival.lane == "live" for rival in rivals):
+        if needs not in kin and any(rival.lane == "live" for rival in rivals):
             free = max(free, 1)
         speed = sum(
             offer.max_batch / slowdown(offer.max_batch) / offer.speed.decode
@@ -160,6 +166,11 @@ class Dispatcher:
             if link != news.link or not news.online:
                 self.seating.switchboard.lose(link)
             self.seating.follow(machine)
+
+    def _learn(self, catalogue: BusMessage) -> None:
+        assert isinstance(catalogue, Catalogue)
+        if catalogue != self.pool.catalogue:
+            self.seating.follow_rings(self.pool.learn(catalogue))
 
     async def _keep_beating(self) -> NoReturn:
         while True:

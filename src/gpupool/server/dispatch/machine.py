@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.lanes import Lane
+from gpupool.protocol.pool_models import RingView
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.speed import Speed
 
@@ -14,7 +15,7 @@ _FORGIVEN = 0.01
 
 @dataclass(eq=False)
 class Offer:
-    """A model on a worker."""
+    """A model on a worker: a whole one, or the head of a ring."""
 
     machine: "Machine" = field(repr=False)
     model: ModelStatus
@@ -26,6 +27,7 @@ class Offer:
     batched: int = 0  # sequences of batch lines
     alone: Lane | None = None  # the lane of a crash's suspect that has the engine to itself
     loads_asked: int = 0  # since its state last changed
+    ring: RingView | None = None  # that the reconciler has formed for this head
 
     @property
     def worker(self) -> Presence:
@@ -33,15 +35,47 @@ class Offer:
 
     @property
     def ready(self) -> bool:
-        return self.machine.worker.online and self.model.state == "ready" and self.model.info is not None
+        loaded = self.machine.worker.online and self.model.state == "ready" and self.model.info is not None
+        return loaded and (not self.is_head or self._closed)
+
+    @property
+    def is_head(self) -> bool:
+        info = self.model.info
+        return info.part is not None if info else self.model.layers is not None
+
+    @property
+    def _closed(self) -> bool:
+        report = self.model.ring
+        return bool(self.ring and report and (report.epoch, report.state) == (self.ring.epoch, "closed"))
+
+    @property
+    def ring_epoch(self) -> int | None:
+        return self.ring.epoch if self.ring else None
+
+    @property
+    def route(self) -> tuple[str, ...]:
+        """The names of its workers, in layer order."""
+        return tuple(each.worker for each in self.ring.members) if self.ring else (self.worker.status.name,)
+
+    @property
+    def guest(self) -> bool:
+        """Whether a guest's machine sees its tasks."""
+        return any(each.guest for each in self.ring.members) if self.ring else self.worker.guest
+
+    def within(self, region: str | None) -> bool:
+        """Whether all of it is in the region with that casefolded label."""
+        members = self.ring.members if self.ring else ()
+        return self.machine.region == region and all(each.region.casefold() == region for each in members)
 
     @property
     def max_batch(self) -> int:
-        return max(self.model.info.max_batch, 1) if self.model.info else 1
+        whole = self.ring or self.model.info
+        return max(whole.max_batch, 1) if whole else 1
 
     @property
     def context(self) -> int:
-        return self.model.info.context if self.model.info else 0
+        whole = self.ring or self.model.info
+        return whole.context if whole else 0
 
     def count(self, lane: Lane, tasks: int, sequences: int) -> None:
         """That many begin here, or end if they are negative."""
@@ -80,7 +114,7 @@ class Machine:
         if news.link != known.link or lending.state != known.status.lending.state:
             self.rest = 0.0
         offers = {}
-        for model in news.status.models:
+        for model in (each for each in news.status.models if each.takes_tasks):
             offer = offers[model.names[0]] = self.offers.get(model.names[0]) or Offer(self, model)
             if model.state != offer.model.state or news.status.boot != known.status.boot:
                 offer.epoch += 1

@@ -7,7 +7,8 @@ from itertools import count, islice
 
 from msgspec.structs import replace
 
-from gpupool.server.bus import Presence
+from gpupool.protocol.pool_models import ModelView, RingView
+from gpupool.server.bus import Catalogue, Presence
 from gpupool.server.dispatch.choice import has_room, rank
 from gpupool.server.dispatch.demand import Needs
 from gpupool.server.dispatch.machine import Machine, Offer
@@ -15,7 +16,9 @@ from gpupool.server.dispatch.regions import nearest_first
 
 SHORTLIST = 8  # offers taken from the head of each ranking
 
-_Group = tuple[str, bool, str | None]  # a model's name, whether its workers are guests, and their region
+_Group = tuple[
+    str, bool, str | None
+]  # a model's name, whether a guest is among its workers, and their region
 _Entry = tuple[tuple[float, float], int, Offer]  # the serial number keeps offers from being compared
 
 
@@ -23,6 +26,9 @@ class Pool:
     def __init__(self, patience: int) -> None:
         """A worker that is not announced for `patience` beats goes offline."""
         self.machines: dict[str, Machine] = {}  # by worker id
+        self.catalogue = Catalogue(())
+        self.listed: dict[str, ModelView] = {}  # the catalogue's models, by each casefolded name
+        self._rings: dict[tuple[str, str], RingView] = {}  # by their heads' workers and casefolded models
         self._patience = patience
         self._silent_beats: dict[str, int] = {}  # for each worker that is online
         self._serving: dict[str, dict[Offer, None]] = defaultdict(dict)  # by casefolded name
@@ -67,7 +73,7 @@ class Pool:
                 entry = rank(offer), next(self._serials), offer
                 for name in offer.names:
                     for region in (None, machine.region):
-                        group = name, machine.worker.guest, region
+                        group = name, offer.guest, region
                         insort(self._rankings[group], entry)
                         entries.append((group, entry))
 
@@ -91,8 +97,24 @@ class Pool:
         for offer in machine.offers.values():
             for name in offer.names:
                 self._serving[name][offer] = None
-        self.rerank(machine)
+        self._give_rings(machine)
         return machine
+
+    def learn(self, catalogue: Catalogue) -> list[Machine]:
+        """The machines whose rings that changed."""
+        self.catalogue = catalogue
+        self.listed = {name.casefold(): model for model in catalogue.models[::-1] for name in model.names}
+        rings = {
+            (ring.members[0].worker_id, model.model.casefold()): ring
+            for model in catalogue.models
+            for ring in model.rings
+        }
+        heads = {worker for (worker, _), _ in rings.items() ^ self._rings.items()}
+        self._rings = rings
+        changed = [self.machines[worker] for worker in sorted(heads & self.machines.keys())]
+        for machine in changed:
+            self._give_rings(machine)
+        return changed
 
     def beat(self) -> list[Presence]:
         """The news to hear of the workers that have been silent for too long."""
@@ -100,6 +122,14 @@ class Pool:
             self._silent_beats[worker] += 1
         silent = [worker for worker, beats in self._silent_beats.items() if beats > self._patience]
         return [replace(self.machines[worker].worker, online=False) for worker in silent]
+
+    def _give_rings(self, machine: Machine) -> None:
+        for offer in machine.offers.values():
+            before = offer.ring_epoch
+            key = machine.worker.worker, offer.model.model.casefold()
+            offer.ring = self._rings.get(key) if offer.is_head else None
+            offer.epoch += offer.ring_epoch != before
+        self.rerank(machine)
 
     def _unlist(self, machine: Machine) -> None:
         for offer in machine.offers.values():

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gpupool.protocol.events import Failed, TaskError
+from gpupool.protocol.pool_models import ModelView
 from gpupool.server.dispatch import choice
 from gpupool.server.dispatch.demand import Needs
 from gpupool.server.dispatch.machine import Offer
@@ -19,11 +20,39 @@ class Prospect(NamedTuple):
     load: Offer | None = None  # an idle model to ask for
 
 
-def unknown_model(needs: Needs, everything: Iterable[Offer]) -> Prospect:
-    names = {name for offer in everything if choice.permitted(needs, offer) for name in offer.model.names}
-    known = ", ".join(sorted(names)) or "none"
-    message = f"There is no model {needs.model[:_LONGEST_QUOTE]!r}. This pool's models: {known}."
-    return Prospect(Failed("model_not_found", message, "model"))
+def expect(needs: Needs, offers: Collection[Offer], listed: ModelView | None, patience: float) -> Prospect:
+    """`offers` are the model's, and `listed` is what the reconciler says of it. There is one or the other."""
+    offers = [offer for offer in offers if offer.ready or not (offer.is_head and listed)]
+    if needs.worker:
+        if not (offers := [offer for offer in offers if offer.worker.worker == needs.worker]):
+            return Prospect(
+                Failed("unavailable", "The worker that this task must run on no longer serves it.")
+            )
+        return prospect(needs, offers, patience)
+    loose = needs._replace(fingerprint=None, window=0)
+    alive = any(choice.eligible(loose, offer) and offer.model.state != "failed" for offer in offers)
+    if listed and not alive:
+        placed = _placed(needs, listed)
+        if placed.hopeful or not offers or (listed.state == "unavailable" and listed.added_at):
+            return placed
+    return prospect(needs, offers, patience)
+
+
+def _placed(needs: Needs, listed: ModelView) -> Prospect:
+    """The prospect of a model that no machine offers now, going by where the reconciler is putting it."""
+    name = listed.names[0]
+    if listed.state == "unavailable":
+        reason = f"{name} cannot run now. {listed.problem}"
+    elif listed.needs_guests and not needs.guests:
+        reason = f"{name} needs a guest's machine, and this key does not allow guests. Use a key that does."
+    elif not needs.cross_region and needs.region not in map(str.casefold, listed.regions):
+        reason = f"No machine in the region {needs.region!r:.{_LONGEST_QUOTE}} serves {name}."
+    elif listed.context and listed.context < needs.window:
+        reason = f"No other machine has the same build of {name} with enough context."
+    else:
+        doing = "downloading" if listed.state == "downloading" else "loading"
+        return Prospect(Failed("unavailable", f"{name} is still {doing}. Try again."), hopeful=True)
+    return Prospect(Failed("unavailable", reason))
 
 
 def prospect(needs: Needs, offers: Collection[Offer], patience: float) -> Prospect:
@@ -52,7 +81,8 @@ def room(needs: Needs, offers: Iterable[Offer]) -> int:
     """How many more tasks of one sequence could start, now or once their model has loaded."""
     total = 0
     for offer in offers:
-        if choice.eligible(needs, offer) and offer.model.state != "failed" and not offer.machine.rest:
+        usable = offer.ready or not (offer.is_head or offer.model.state == "failed")
+        if usable and choice.eligible(needs, offer) and not offer.machine.rest:
             free, seats = choice.engine_room(offer, needs.lane), choice.free_seats(offer.machine, needs.lane)
             total += max(free if seats is None else min(free, seats), 0)
     return total
@@ -64,7 +94,7 @@ def _usable(needs: Needs, offers: Collection[Offer], name: str, patience: float)
     if not (left := [offer for offer in offers if choice.trusted(needs, offer)]):
         raise _away(f"{machines} are all guests, and this key does not allow guests. Use a key that does.")
     others = " Only guests' machines are left, and this key does not allow guests."
-    if not any(offer.worker.guest and offer.machine.lending and offer not in left for offer in offers):
+    if not any(offer.guest and offer.machine.lending and offer not in left for offer in offers):
         others = ""
     if not (left := [offer for offer in left if choice.in_region(needs, offer)]):
         raise _away(f"No machine in the region {needs.region!r:.{_LONGEST_QUOTE}} serves {name}.")

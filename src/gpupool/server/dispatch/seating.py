@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 
 from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.frames import Load
+from gpupool.protocol.lanes import Lane
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import Bus
-from gpupool.server.dispatch import choice
+from gpupool.server.bus import RECONCILER, Bus, InUse
+from gpupool.server.dispatch import choice, names
 from gpupool.server.dispatch.attempt import Attempt
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.machine import Machine, Offer
 from gpupool.server.dispatch.pool import Pool
 from gpupool.server.dispatch.prefixes import Prefixes
-from gpupool.server.dispatch.prospect import Prospect, prospect, unknown_model
+from gpupool.server.dispatch.prospect import Prospect, expect
 from gpupool.server.dispatch.queue import FairQueue
 from gpupool.server.dispatch.switchboard import Switchboard
 
@@ -49,7 +50,9 @@ class Seating:
         self.queue: FairQueue[Claim] = FairQueue()
         self.changed = asyncio.Event()  # set once, and replaced
         self._pool = pool
+        self._bus = bus
         self._timing = timing
+        self._used: dict[str, bool] = {}  # since the last beat, as in `InUse`
         self._prefixes = Prefixes()
         self._seats: dict[Claim, asyncio.Future[Attempt]] = {}  # of those in the queue
         self._freed: set[Machine] = set()
@@ -82,10 +85,15 @@ class Seating:
             raise
 
     def prospect(self, needs: Needs) -> Prospect:
-        if offers := [offer for offer in self._pool.serving(needs.model) if choice.permitted(needs, offer)]:
-            return prospect(needs, offers, self._timing.load_wait)
-        everything = self._pool.offers()
-        return _STARTING if self._youth and not everything else unknown_model(needs, everything)
+        offers, listed = names.look_up(self._pool, needs)
+        if not offers and not listed:
+            starting = self._youth and not self._pool.offers()
+            return _STARTING if starting else Prospect(names.unknown_model(self._pool, needs))
+        if failure := names.wrong_type(needs, offers, listed):
+            return Prospect(failure)
+        offers = [offer for offer in offers if choice.serves(offer.model.type, needs.type)]
+        listed = listed if listed and choice.serves(listed.type, needs.type) else None
+        return expect(needs, offers, listed, self._timing.load_wait)
 
     def reconsider(self, machine: Machine) -> None:
         """It may have room now. Seats are handed out once the present message has been dealt with."""
@@ -99,7 +107,20 @@ class Seating:
         self._prospects.clear()
         self.reconsider(machine)
 
+    def follow_rings(self, heads: list[Machine]) -> None:
+        """The catalogue has changed. A task that an old ring let down may take the new one at once."""
+        self._prospects.clear()
+        for machine in heads:
+            for claim in self._seats:
+                claim.avoid.discard(machine)
+            self.reconsider(machine)
+        self._announce_change()
+
     def beat(self) -> None:
+        for attempt in self.switchboard.attempts():
+            if not attempt.released:
+                self._note_use(attempt.task.model.casefold(), attempt.task.lane)
+        self._report_use()
         self._youth = max(self._youth - 1, 0)
         self._prospects.clear()
         for claim in list(self._seats):
@@ -131,8 +152,20 @@ class Seating:
         self._freed.clear()
         while self._seat_next(offers):
             pass
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _note_use(self, name: str, lane: Lane) -> None:
+        if listed := self._pool.listed.get(name):
+            self._used[listed.model] = lane == "live" or self._used.get(listed.model, False)
+
+    def _report_use(self) -> None:
+        if self._used:
+            self._bus.publish(RECONCILER, InUse(self._used))
+            self._used = {}
 
     def _seat_next(self, offers: list[Offer]) -> bool:
         for lane in self.queue.lanes():
@@ -157,6 +190,7 @@ class Seating:
         while choice.must_preempt(offer):
             self.switchboard.preempt(offer)
         attempt = self.switchboard.start(claim.task, offer)
+        self._note_use(demand.needs.model, demand.needs.lane)
         self._prefixes.remember(demand.marks, offer)
         self._pool.rerank(offer.machine)
         return attempt
@@ -167,6 +201,8 @@ class Seating:
             expected = self.prospect(needs)
             if expected.hopeful:
                 self._prospects[needs] = expected
+                self._note_use(needs.model, needs.lane)
+                self._report_use()
             if idle := expected.load:
                 idle.loads_asked += 1
                 self.switchboard.send(idle.worker.link, Load(idle.model.names[0], needs.lane))
