@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir
+from gpupool.transport.certificate import key_pem, new_key, self_signed
 from gpupool.transport.tls import pin_of
 
 _CERTIFICATE, _KEY = "tls-cert.pem", "tls-key.pem"
-_LIFE = timedelta(days=800)  # Apple's systems refuse one of over 825
 _RENEWAL = timedelta(days=200)
 
 
@@ -58,16 +57,7 @@ def own_certificate(data: DataDir, hosts: Collection[str]) -> Certificate:
     names = {_name(host) for host in hosts}
     now = datetime.now(UTC)
     if not _still_serves(data.read(_CERTIFICATE), key, names, now):
-        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gpupool")])
-        issued = (
-            x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-            .not_valid_before(now - timedelta(days=1))  # for clocks that run slow
-            .not_valid_after(now + _LIFE)
-            .add_extension(x509.SubjectAlternativeName(sorted(names, key=str)), critical=False)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .sign(key, hashes.SHA256())
-        )
+        issued = self_signed(key, names)
         data.write(_CERTIFICATE, issued.public_bytes(serialization.Encoding.PEM).decode())
     return load_certificate(data.path / _CERTIFICATE, data.path / _KEY)
 
@@ -75,10 +65,7 @@ def own_certificate(data: DataDir, hosts: Collection[str]) -> Certificate:
 def _own_key(data: DataDir) -> ec.EllipticCurvePrivateKey:
     text = data.read(_KEY)
     if not text:
-        made = ec.generate_private_key(ec.SECP256R1()).private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-        text = data.write(_KEY, made.decode())
+        text = data.write(_KEY, key_pem(new_key()).decode())
     try:
         key = serialization.load_pem_private_key(text.encode(), password=None)
     except (ValueError, TypeError):
