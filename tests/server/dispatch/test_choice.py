@@ -62,6 +62,8 @@ NEEDS = st.builds(
     lane=st.sampled_from(["live", "job", "batch"]),
     fingerprint=mostly(None, "build"),
     window=mostly(0, 50),
+    type=mostly("llm", "vision", "embedding"),
+    worker=mostly(None, "w", "another"),
 )
 DEMANDS = st.builds(Demand, NEEDS, prompt_tokens=st.integers(0, 5000), answer_tokens=st.integers(1, 1000))
 
@@ -79,6 +81,7 @@ def allowed(needs, each):
             needs.cross_region or worker.status.region == needs.region,
             needs.fingerprint in (None, info.fingerprint) and info.context >= needs.window,
             seats is None or held < seats,
+            needs.type == "llm" and needs.worker != "another",
             each.urgent < 8 and (needs.lane != "batch" or each.urgent + each.batched < 10),
         )
     )

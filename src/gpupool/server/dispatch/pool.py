@@ -16,9 +16,7 @@ from gpupool.server.dispatch.regions import nearest_first
 
 SHORTLIST = 8  # offers taken from the head of each ranking
 
-_Group = tuple[
-    str, bool, str | None
-]  # a model's name, whether a guest is among its workers, and their region
+_Group = tuple[str, bool, str | None]  # a model's name, whether a guest serves it, and its region
 _Entry = tuple[tuple[float, float], int, Offer]  # the serial number keeps offers from being compared
 
 

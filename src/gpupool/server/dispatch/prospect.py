@@ -25,9 +25,7 @@ def expect(needs: Needs, offers: Collection[Offer], listed: ModelView | None, pa
     offers = [offer for offer in offers if offer.ready or not (offer.is_head and listed)]
     if needs.worker:
         if not (offers := [offer for offer in offers if offer.worker.worker == needs.worker]):
-            return Prospect(
-                Failed("unavailable", "The worker that this task must run on no longer serves it.")
-            )
+            return Prospect(Failed("unavailable", "The worker that this task is bound to is gone."))
         return prospect(needs, offers, patience)
     loose = needs._replace(fingerprint=None, window=0)
     alive = any(choice.eligible(loose, offer) and offer.model.state != "failed" for offer in offers)
