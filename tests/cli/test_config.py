@@ -19,7 +19,7 @@ gpu: {enable_cpu_offload: false}
 load_control: {working_hours_start: 22, working_hours_end: "6:30"}
 engines:
   llm:
-    - {model_id: org/a}
+    - {model_id: org/a, kv_ram_gb: 1}
     - model_id: org/b
       api_key: hunter2
       server_url: http://me:hunter2@backend.test/v1
@@ -58,7 +58,7 @@ def test_the_table_gives_each_value_and_its_source(show):
     assert rows["engines.whisper.model_id"] == ("org/ears", "config.yaml, line 14")
     assert "peer.port" not in rows
     assert "hunter2" not in done.stdout + done.stderr
-    assert "engines.whisper" in done.stderr
+    assert "engines.llm.kv_ram_gb" in done.stderr
 
 
 def test_json_is_shaped_like_the_file(show):
