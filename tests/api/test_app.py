@@ -46,7 +46,9 @@ async def test_every_route_but_the_public_ones_needs_a_key(app, stranger):
     for method, path in [*routes, ("post", "/health"), ("options", "/v1/models"), ("get", "/nowhere")]:
         for headers in [{}, {"Cookie": f"key={KEY}"}, *({"Authorization": value} for value in wrong)]:
             response = await stranger.request(method, path, headers=headers)
-            assert error_of(response, 401)["code"] == "invalid_api_key"
+            assert response.status_code == 401
+            if not path.startswith("/v1/messages"):  # whose errors have Anthropic's shape
+                assert error_of(response, 401)["code"] == "invalid_api_key"
             assert response.headers["www-authenticate"] == "Bearer"
 
 

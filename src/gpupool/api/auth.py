@@ -84,6 +84,6 @@ class RequireCredential:
                 scope.setdefault("state", {})["caller"] = caller
                 return await self._app(scope, receive, send)
         refusal = error_response(
-            401, f"{cause} {_HOW}", "invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
+            scope, 401, f"{cause} {_HOW}", "invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
         )
         await refusal(scope, receive, send)

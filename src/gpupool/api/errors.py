@@ -1,4 +1,4 @@
-"""Turns every failure into a status code and OpenAI's error shape."""
+"""Turns every failure into a status code and the error shape of the route's API."""
 
 import math
 from collections.abc import Callable, Coroutine, Mapping
@@ -10,8 +10,11 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from gpupool.protocol.events import ErrorCode, Failed, TaskError
+
+ANTHROPIC_PATH = "/v1/messages"  # errors under it have Anthropic's shape, and all others OpenAI's
 
 _STATUS: dict[ErrorCode, int] = {
     "invalid_request": 400,
@@ -40,6 +43,17 @@ _USUAL_WAIT: dict[ErrorCode, float] = {  # seconds, for a failure that names non
 }
 # OpenAI's SDKs would send these twice more: in vain, or to break another engine.
 _FINAL: frozenset[ErrorCode] = frozenset({"engine_error", "engine_crashed", "budget_exceeded", "conflict"})
+_ANTHROPIC_TYPE = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 _LONGEST_WAIT = 86_400  # a worker may name any number, even an infinite one
 _HUNG_UP = 499  # nginx's code; it reaches only the access log
 
@@ -61,22 +75,43 @@ def _body(status: int, message: str, code: str, param: str | None = None) -> Err
     )
 
 
+def _in_anthropic_shape(status: int, body: ErrorBody) -> dict[str, object]:
+    # Anthropic's errors have no code, so agents know an overflow by these words.
+    opening = "prompt is too long: " if body.error.code == "context_length_exceeded" else ""
+    error = {"type": _ANTHROPIC_TYPE.get(status, "api_error"), "message": opening + body.error.message}
+    return {"type": "error", "error": error}
+
+
+def _status(error: Exception) -> int:
+    return _STATUS[error.failure.code] if isinstance(error, TaskError) else 500
+
+
 def error_body(error: Exception) -> ErrorBody:
     """What a client may see of an exception. The text of an unexpected one stays in the log."""
     if isinstance(error, TaskError):
-        failure = error.failure
-        return _body(_STATUS[failure.code], failure.message, failure.code, failure.param)
+        return _body(_status(error), error.failure.message, error.failure.code, error.failure.param)
     return _body(500, "The server failed unexpectedly. Its log has the cause.", "internal_error")
+
+
+def anthropic_error_body(error: Exception) -> dict[str, object]:
+    return _in_anthropic_shape(_status(error), error_body(error))
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
-def error_response(
-    status: int, message: str, code: str, headers: Mapping[str, str] | None = None
+def _response(
+    scope: Scope, status: int, body: ErrorBody, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return json_response(_body(status, message, code), status, headers)
+    anthropic = f"{scope['path']}/".startswith(f"{ANTHROPIC_PATH}/")
+    return json_response(_in_anthropic_shape(status, body) if anthropic else body, status, headers)
+
+
+def error_response(
+    scope: Scope, status: int, message: str, code: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    return _response(scope, status, _body(status, message, code), headers)
 
 
 def _retry_headers(failure: Failed) -> dict[str, str]:
@@ -88,7 +123,7 @@ def _retry_headers(failure: Failed) -> dict[str, str]:
 
 
 async def _task_failed(request: Request, error: TaskError) -> Response:
-    return json_response(error_body(error), _STATUS[error.failure.code], _retry_headers(error.failure))
+    return _response(request.scope, _status(error), error_body(error), _retry_headers(error.failure))
 
 
 async def _refused(request: Request, error: HTTPException) -> Response:
@@ -100,7 +135,7 @@ async def _refused(request: Request, error: HTTPException) -> Response:
     code = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large"}.get(
         status, f"http_{status}"
     )
-    return error_response(status, message, code, error.headers)
+    return error_response(request.scope, status, message, code, error.headers)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
@@ -117,7 +152,7 @@ async def _hung_up(request: Request, error: ClientDisconnect) -> Response:
 
 
 async def _crashed(request: Request, error: Exception) -> Response:
-    return json_response(error_body(error), 500)
+    return _response(request.scope, 500, error_body(error))
 
 
 HANDLERS: dict[int | type[Exception], Callable[[Request, Any], Coroutine[Any, Any, Response]]] = {
