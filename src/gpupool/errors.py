@@ -7,3 +7,7 @@ class GpupoolError(Exception):
 
 class ModelError(GpupoolError):
     """A model cannot be fetched or loaded: it is missing, gated, damaged or too large."""
+
+
+class AccessError(ModelError):
+    """This machine's token may not read a model, though another machine's might."""

@@ -1,11 +1,22 @@
 """A hub that serves one model from memory."""
 
 import hashlib
+import threading
 
+import pytest
+
+from gpupool.errors import ModelError
 from tests.mock_http import MockServer
 
 NAME = "acme/tiny"
 COMMIT = "c" * 40
+
+
+def refusal(fetch, name=NAME, **options):
+    with pytest.raises(ModelError) as caught:
+        fetch(name, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
 
 
 class MockHub(MockServer):
@@ -16,6 +27,10 @@ class MockHub(MockServer):
         self.refuse = {}  # a path's ending, and the arguments of the reply to it
         self.requests = []
         self.downloads = []
+        self.ranges = True  # False: it sends whole files, whatever is asked for
+        self.sent = 0  # bytes of weights
+        self.cut_after = None  # set: it hangs up once it has sent so many more of them
+        self._counting = threading.Lock()
 
     def answer(self, exchange):
         path = exchange.path.split("?")[0]
@@ -41,9 +56,23 @@ class MockHub(MockServer):
             return exchange.reply({}, 401, {"X-Error-Code": "GatedRepo"})
         if exchange.command == "GET":
             self.downloads.append(name)
-        return exchange.reply(
-            self.files[name], 200, {"X-Repo-Commit": COMMIT, "ETag": self._entry(name)["oid"]}
-        )
+        return self.send(exchange, name, {"X-Repo-Commit": COMMIT, "ETag": self._entry(name)["oid"]})
+
+    def send(self, exchange, name, headers):
+        data, status = self.files[name], 200
+        if self.ranges and (asked := exchange.headers["Range"]):
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            headers = headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
+            data, status = data[first : last + 1], 206
+        exchange.begin(status, headers | {"Content-Length": len(data)})
+        if exchange.command == "GET":
+            if name.endswith(".safetensors"):
+                with self._counting:
+                    if self.cut_after is not None:
+                        data = data[: self.cut_after]
+                        self.cut_after -= len(data)
+                    self.sent += len(data)
+            exchange.wfile.write(data)
 
     def _entry(self, name):
         size, digest = len(self.files[name]), hashlib.sha256(self.files[name]).hexdigest()

@@ -5,41 +5,17 @@ import shutil
 import subprocess
 import sys
 import threading
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from gpupool.errors import ModelError
-from gpupool.hub import fetch_model, weights_id
+from gpupool.hub import weights_id
 from gpupool.hub.storage import Storage, purge, used_bytes
 from tests.host.liveness import wait_until
-from tests.hub.mock_hub import COMMIT, NAME, MockHub
+from tests.hub.mock_hub import COMMIT, NAME, refusal
 
 SHARDS = {"model-1-of-2.safetensors": b"one", "model-2-of-2.safetensors": b"two"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub() as hub:
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_TOKEN", "hf_test")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
-        yield hub
-
-
-@pytest.fixture
-def fetch(hub, tmp_path):
-    return partial(fetch_model, cache_dir=tmp_path / "cache")
-
-
-def refusal(fetch, name=NAME, **options):
-    with pytest.raises(ModelError) as caught:
-        fetch(name, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 def shard(hub):
@@ -233,7 +209,9 @@ def test_only_our_own_downloads_count_and_are_purged(hub, fetch, tmp_path):
 
 
 @pytest.mark.parametrize("purged", [False, True])
-def test_what_a_killed_download_left_is_deleted_and_a_running_one_is_spared(hub, fetch, tmp_path, purged):
+def test_what_a_killed_download_left_is_purged_or_finished_and_a_running_one_is_spared(
+    hub, fetch, tmp_path, purged
+):
     cache, data, answer, killed = tmp_path / "cache", tmp_path / "data", hub.answer, threading.Event()
 
     def stall(exchange):
@@ -241,17 +219,16 @@ def test_what_a_killed_download_left_is_deleted_and_a_running_one_is_spared(hub,
         return killed.wait(300) if weights and not killed.is_set() else answer(exchange)
 
     def partials():
-        return list(cache.rglob("*.incomplete"))
+        return list(cache.rglob("*.partial"))
 
     hub.answer = stall
     program = (
         "from pathlib import Path; from gpupool.hub import fetch_model, storage\n"
         f"fetch_model({NAME!r}, cache_dir=Path('cache'), storage=storage.Storage(Path('data')))"
     )
-    weights = hub._entry("model.safetensors")["oid"]
     with subprocess.Popen([sys.executable, "-c", program]) as download:
         try:
-            wait_until(lambda: any(file.name.startswith(weights) for file in partials()))
+            wait_until(partials)
             shutil.copytree(data, tmp_path / "another")
             purge(tmp_path / "another")
             assert partials()

@@ -1,145 +1,118 @@
-"""A model on a Hugging Face hub or mirror, and its copy in the cache."""
+"""A model on a Hugging Face hub or mirror."""
 
-import errno
 import os
-import shutil
-import sys
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_cached_repo_tree, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
-from gpupool.errors import ModelError
-from gpupool.hub.selection import Listing, Wanted, has_tokenizer, list_folder, spell_bytes
+from gpupool.errors import AccessError, ModelError
+from gpupool.hub.remote import Remote, Snapshot, one_line
+from gpupool.hub.selection import Wanted, has_tokenizer, list_folder
 from gpupool.hub.storage import Storage, sweep
+from gpupool.hub.transfer import Progress
 
 _PUBLIC_HUB = "https://huggingface.co"
 _ANSWER_SECONDS = 15
-_BAR_FROM_BYTES = 2**23
+_CONFIGS = ["config.json", "model_index.json"]
+_ANY_FILE = [".gitattributes"]  # the library warns if it is asked for none
 _NO_BAR: Any = partial(tqdm, disable=True)
 
 
-class Repository:
+class Repository(Remote):
     def __init__(
-        self, wanted: Wanted, revision: str | None, cache_dir: Path | None, storage: Storage | None
+        self,
+        wanted: Wanted,
+        revision: str | None,
+        cache_dir: Path | None,
+        storage: Storage | None,
+        progress: Progress | None = None,
     ) -> None:
-        self._storage = storage
-        self._wanted = wanted
-        self._name = wanted.name
+        super().__init__(wanted, cache_dir, storage, progress)
         self._revision = revision
-        self._cache = (cache_dir or Path(constants.HF_HUB_CACHE)).expanduser()
         self._api = HfApi(endpoint=(os.environ.get("HF_ENDPOINT") or _PUBLIC_HUB).rstrip("/"))
         if self._api.endpoint != _PUBLIC_HUB and "HF_HUB_DISABLE_XET" not in os.environ:
             # Xet takes large files from the public hub's own storage, past the mirror.
             constants.HF_HUB_DISABLE_XET = True
 
-    def fetch(self) -> Path:
+    def _local(self) -> Snapshot | None:
         try:
-            return self._cached() or self._download()
-        # Xet fails with RuntimeError. An answer that is not a hub's raises one of the last three.
-        except (
-            OSError,
-            httpx2.HTTPError,
-            httpx2.InvalidURL,
-            RuntimeError,
-            ValueError,
-            KeyError,
-            TypeError,
-        ) as e:
-            raise ModelError(self._explain(e)) from e
-
-    def _cached(self) -> Path | None:
-        """The snapshot, if it has every file that is needed."""
-        try:
-            folder = self._snapshot(local_files_only=True)
+            folder = self._snapshot(_CONFIGS, local_files_only=True)
         except errors.LocalEntryNotFoundError:
             return None
-        held = list_folder(folder)
         try:
-            listing = self._listing()
+            files = get_cached_repo_tree(self._name, revision=self._revision, cache_dir=self._cache)
         except errors.CachedRepoTreeNotFoundError:
             # Older libraries kept no listing, so the folder has to speak for itself.
-            listing = held
-            if not has_tokenizer(held):
-                return None
-        try:
-            files = self._wanted.files(listing, folder.joinpath)
-        except FileNotFoundError:
-            return None
-        except ModelError:
-            if listing is held:
-                return None
-            raise
-        return folder if all(_is_whole(folder / file, listing[file]) for file in files) else None
+            held = list_folder(folder)
+            return Snapshot(folder, held, {}, folder.name, complete=False) if has_tokenizer(held) else None
+        return Snapshot(folder, {file.path: file.size for file in files}, {}, folder.name)
 
-    def _download(self) -> Path:
+    def _connect(self) -> Snapshot:
         # Asked first, because the library's downloads hide a refusal behind the cache, and set no deadline.
         info = self._api.model_info(self._name, revision=self._revision, timeout=_ANSWER_SECONDS)
-        if info.siblings:
-            self._wanted.check_format([file.rfilename for file in info.siblings])
-        folder = self._snapshot(local_files_only=False)
-        listing = self._listing()
+        names = {file.rfilename for file in info.siblings or ()}
+        self._cache.mkdir(parents=True, exist_ok=True)
+        folder = self._snapshot(_CONFIGS if names & {*_CONFIGS} else _ANY_FILE, local_files_only=False)
+        folder.mkdir(parents=True, exist_ok=True)
         sweep(folder.parents[1])
+        # The listing that the library keeps does not give out the checksums.
+        tree = self._api.list_repo_tree(self._name, revision=folder.name, recursive=True)
+        files = [file for file in tree if isinstance(file, RepoFile)]
+        digests = {file.path: file.lfs.sha256 for file in files if file.lfs}
+        return Snapshot(folder, {file.path: file.size for file in files}, digests, folder.name)
 
-        def get(file: str) -> Path:
-            bar = _progress_bar(file) if listing[file] >= _BAR_FROM_BYTES else _NO_BAR
-            path = folder / file
-            damaged = path.exists() and not _is_whole(path, listing[file])
-            self._api.hf_hub_download(
-                self._name,
-                file,
-                revision=folder.name,
-                cache_dir=self._cache,
-                force_download=damaged,
-                tqdm_class=bar,
-            )
-            return path
-
-        missing = [f for f in self._wanted.files(listing, get) if not _is_whole(folder / f, listing[f])]
-        size = sum(listing[file] for file in missing)
-        if size > (free := shutil.disk_usage(self._cache).free):
-            raise ModelError(self._no_room(f"it needs {spell_bytes(size)}, and {spell_bytes(free)} is free"))
-        if missing and self._storage:
-            self._storage.claim(self._name, {folder / file: listing[file] for file in missing})
-        if missing:
-            print(f"Downloading {self._name} ({spell_bytes(size)}) to {self._cache}", file=sys.stderr)
-        for file in missing:
-            get(file)
-        return folder
-
-    def _snapshot(self, *, local_files_only: bool) -> Path:
+    def _snapshot(self, files: list[str], *, local_files_only: bool) -> Path:
         """The revision's folder. Online, this also stores the revision's listing and config in the cache."""
-        if not local_files_only:
-            self._cache.mkdir(parents=True, exist_ok=True)
         folder = self._api.snapshot_download(
             self._name,
             revision=self._revision,
             cache_dir=self._cache,
             local_files_only=local_files_only,
-            allow_patterns="config.json",
+            allow_patterns=files,
             tqdm_class=_NO_BAR,
         )
         return Path(folder)
 
-    def _listing(self) -> Listing:
-        files = get_cached_repo_tree(self._name, revision=self._revision, cache_dir=self._cache)
-        return {file.path: file.size for file in files}
-
-    def _no_room(self, detail: str) -> str:
-        return (
-            f"The disk of {self._cache} has no room for {self._name}: {detail}. "
-            "Free some space, or set storage.models_dir (GPU_MODELS_DIR) to another disk"
+    def _get_unhashed(self, snapshot: Snapshot, file: str) -> None:
+        self._api.hf_hub_download(
+            self._name,
+            file,
+            revision=snapshot.revision,
+            cache_dir=self._cache,
+            force_download=(snapshot.folder / file).exists(),
+            tqdm_class=_NO_BAR,
         )
 
-    def _explain(self, error: BaseException) -> str:
+    def _request(
+        self, snapshot: Snapshot, file: str, headers: dict[str, str]
+    ) -> AbstractContextManager[httpx2.Response]:
+        return get_session().stream(
+            "GET",
+            hf_hub_url(self._name, file, revision=snapshot.revision, endpoint=self._api.endpoint),
+            headers=build_hf_headers() | headers,
+            follow_redirects=True,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        )
+
+    def _check(self, response: httpx2.Response) -> None:
+        hf_raise_for_status(response)
+
+    def _explain(self, error: BaseException) -> ModelError:
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__
+        denied = isinstance(error, errors.RepositoryNotFoundError)  # gated, or private for all that we know
+        return (AccessError if denied else ModelError)(self._disk_trouble(error) or self._hub_trouble(error))
+
+    def _hub_trouble(self, error: BaseException) -> str:
         name = self._name
         hub = self._api.endpoint.rpartition("@")[2]  # A mirror's URL may hold a password.
-        detail = " ".join(str(error).split())[:200] or type(error).__name__
+        detail = one_line(error)
         match error:
             case errors.GatedRepoError():
                 return f"{name} is gated: accept its terms at {hub}/{name}, and set HF_TOKEN to your token"
@@ -163,24 +136,6 @@ class Repository:
                     f"Cannot reach {hub} to download {name} ({detail}): "
                     "check the connection, or name a mirror in HF_ENDPOINT"
                 )
-            case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-                return self._no_room("it filled up")
-            case OSError(errno=int()):
-                return (
-                    f"Cannot keep {name} in {self._cache}: {error.strerror}. "
-                    "Set storage.models_dir (GPU_MODELS_DIR) to a folder that you can write to"
-                )
         return (
             f"Downloading {name} from {hub} failed ({detail}): try again, and check HF_ENDPOINT if it is set"
         )
-
-
-def _is_whole(file: Path, size: int) -> bool:
-    return file.is_file() and file.stat().st_size == size
-
-
-def _progress_bar(file: str) -> Any:
-    """A bar that is shown in a log too, though redrawn there only now and then."""
-    interval = 0.2 if sys.stderr.isatty() else 10
-    ours = {"desc": file, "disable": False, "unit_divisor": 1024, "mininterval": interval}
-    return lambda **theirs: tqdm(**theirs | ours)  # type: ignore[no-untyped-call]

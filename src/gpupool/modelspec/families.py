@@ -1,7 +1,8 @@
 """The model families that run on the paged runtime. Each has a parity test; any other runs whole."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,20 +14,39 @@ class Family:
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     llama_shaped: bool = False  # the fused blocks can run it
+    # What transformers assumes where config.json is silent, for those who size a model without it.
+    defaults: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def layer_of(self, tensor: str) -> int | None:
+        """None for a tensor outside the layers."""
+        match = re.match(rf"(?:{self.base}\.)?{self.layers}\.(\d+)\.", tensor)
+        return int(match[1]) if match else None
 
 
+def _defaults(heads: int, kv_heads: int, context: int, **more: int) -> dict[str, int]:
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return sizes | {"max_position_embeddings": context} | more
+
+
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 FAMILIES = {
-    "llama": Family(llama_shaped=True),
-    "mistral": Family(llama_shaped=True),
-    "qwen2": Family(llama_shaped=True),
-    "qwen3": Family(llama_shaped=True),
-    "qwen3_moe": Family(),
-    "phi3": Family(),
-    "gemma2": Family(),
-    "gemma3_text": Family(),
-    "granite": Family(),
-    "gpt_oss": Family(),
-    "gpt2": Family(base="transformer", layers="h", embedding="wte", final_norm="ln_f"),
+    "llama": Family(llama_shaped=True, defaults=_defaults(32, 0, 2048)),
+    "mistral": Family(llama_shaped=True, defaults=_defaults(32, 8, 131072)),
+    "qwen2": Family(llama_shaped=True, defaults=_defaults(32, 32, 32768)),
+    "qwen3": Family(llama_shaped=True, defaults=_defaults(32, 32, 32768, head_dim=128)),
+    "qwen3_moe": Family(defaults=_defaults(32, 4, 32768)),
+    "phi3": Family(defaults=_defaults(32, 0, 4096)),
+    "gemma2": Family(defaults=_defaults(8, 4, 8192, vocab_size=256000, **_GEMMA)),
+    "gemma3_text": Family(defaults=_defaults(8, 4, 131072, vocab_size=262208, **_GEMMA)),
+    "granite": Family(defaults=_defaults(32, 0, 2048)),
+    "gpt_oss": Family(defaults=_defaults(64, 8, 131072, head_dim=64)),
+    "gpt2": Family(
+        base="transformer",
+        layers="h",
+        embedding="wte",
+        final_norm="ln_f",
+        defaults={"n_positions": 1024, "tie_word_embeddings": True},
+    ),
 }
 
 # Models that also take pictures, and whose `text_config` is a model of one of those families.

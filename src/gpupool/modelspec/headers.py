@@ -1,7 +1,8 @@
-"""Reads the header of a safetensors file: where each tensor lies, and its type and shape."""
+"""The header of a safetensors file: where each tensor lies, and its type and shape."""
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -53,6 +54,19 @@ def read_header(file: BinaryIO, size: int, name: str) -> dict[str, TensorEntry]:
         }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"{name} is damaged ({error}). Delete it and download it again.") from error
+
+
+def write_header(tensors: Mapping[str, TensorEntry]) -> bytes:
+    """The start of a file in which these tensors follow one another."""
+    names = {ours: theirs for theirs, (ours, _) in _DTYPES.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, entry in tensors.items():
+        start, end = end, end + entry.end - entry.start
+        header[key] = {"dtype": names[entry.dtype], "shape": entry.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _entry(key: str, fields: dict[str, list[int]], data_start: int, size: int) -> TensorEntry:

@@ -18,6 +18,7 @@ class Grid(NamedTuple):
 
 GRIDS = {"int8": Grid(8, 64), "int4": Grid(4, 32)}
 OUTPUT_GRID = GRIDS["int8"]  # under either: 4 bits cost the output layer too much
+ROW_ALIGNMENT = 64  # bytes of codes
 
 
 def checkpoint_quantization(config: Mapping[str, Any]) -> Quantization | None:
@@ -60,4 +61,6 @@ def tensor_bytes(name: str, shape: tuple[int, ...], width: int, grid: Grid | Non
         return count * each
     if grid is None or len(shape) < 2:
         return count * width
+    inputs = shape[-1] or 1
+    count = count // inputs * (inputs + -inputs % (math.lcm(ROW_ALIGNMENT, grid.group) * 8 // grid.bits))
     return count * grid.bits // 8 + count // grid.group * width * (2 if grid.bits == 4 else 1)

@@ -1,6 +1,5 @@
 """The shape and size of a model of a known family."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +56,6 @@ def describe_model(
     hidden = config.get("hidden_size") or config["n_embd"]
     tied = bool(config.get("tie_word_embeddings"))
 
-    in_layer = re.compile(rf"(?:{family.base}\.)?{family.layers}\.(\d+)\.")
     grid = GRIDS.get(quantization or "")
     output = f"{family.embedding}.weight" if tied else "lm_head.weight"
     if tied:  # a checkpoint may hold it under either name, or both
@@ -65,9 +63,9 @@ def describe_model(
         shapes[output] = (config["vocab_size"], hidden)
     layer_bytes, head_bytes = [0] * layers, 0
     for name, shape in shapes.items():
-        if match := in_layer.match(name):
-            if int(match[1]) < layers:
-                layer_bytes[int(match[1])] += tensor_bytes(name, shape, width, grid)
+        if (layer := family.layer_of(name)) is not None:
+            if layer < layers:
+                layer_bytes[layer] += tensor_bytes(name, shape, width, grid)
         else:
             head_bytes += tensor_bytes(
                 name, shape, width, OUTPUT_GRID if grid and name.endswith(output) else None

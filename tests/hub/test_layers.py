@@ -1,0 +1,139 @@
+"""Downloading only some of a model's layers, and going on after a break."""
+
+import json
+
+import pytest
+import torch
+
+from gpupool.errors import AccessError
+from gpupool.hub import outline_folder, weights_id
+from gpupool.hub.storage import Storage, forget, purge, used_bytes
+from gpupool.runtime.checkpoint import Checkpoint
+from tests.hub.mock_hub import COMMIT, NAME, refusal
+
+
+def header_bytes(hub):
+    weights = [data for name, data in hub.files.items() if name.endswith(".safetensors")]
+    return sum(8 + int.from_bytes(data[:8], "little") for data in weights)
+
+
+def assert_holds(folder, whole, layers):
+    """Just those layers' tensors, with the model's own values. Returns their bytes."""
+    ours, theirs = Checkpoint(folder), Checkpoint(whole)
+    wanted = {
+        name
+        for name in theirs.shapes
+        if (int(name.split(".")[2]) in layers if ".layers." in name else 0 in layers)
+    }
+    assert set(ours.shapes) == wanted
+    assert all(torch.equal(ours.read(name), theirs.read(name)) for name in wanted)
+    return sum(ours.read(name).nbytes for name in wanted)
+
+
+@pytest.mark.parametrize("layers", [range(2), range(1, 3), range(3, 4)])
+def test_only_a_ranges_own_bytes_are_downloaded(tiny_hub, fetch, tiny, layers):
+    folder = fetch(NAME, layers=layers)
+    assert tiny_hub.sent == assert_holds(folder, tiny, layers) + header_bytes(tiny_hub)
+    assert weights_id(folder) == weights_id(tiny)
+    assert outline_folder(folder) == outline_folder(tiny)
+    assert (folder / "tokenizer.json").exists()
+
+
+def test_a_moved_boundary_costs_only_the_new_layers_and_then_no_request(tiny_hub, fetch, inspect, tiny):
+    before = assert_holds(fetch(NAME, layers=range(1, 3)), tiny, range(1, 3))
+    tiny_hub.sent = 0
+    folder = fetch(NAME, layers=range(2, 4))
+    assert tiny_hub.sent == assert_holds(folder, tiny, range(1, 4)) - before
+    tiny_hub.stop()
+    assert fetch(NAME, layers=range(1, 4)) == fetch(str(folder), layers=range(1, 2)) == folder
+    assert inspect(NAME).layers == 4
+    assert "lacks head.safetensors" in refusal(fetch, str(folder))
+
+
+def test_a_whole_copy_or_a_folder_needs_no_download(tiny_hub, fetch, tiny):
+    whole = fetch(NAME, layers=range(4))
+    tiny_hub.stop()
+    assert fetch(NAME) == fetch(NAME, layers=range(1, 2), max_weight_bytes=200_000) == whole
+    assert fetch(str(tiny), layers=range(1, 2), max_weight_bytes=200_000) == tiny
+
+
+def test_a_mirror_that_knows_no_ranges_still_serves(tiny_hub, fetch, tiny):
+    tiny_hub.ranges = False
+    assert_holds(fetch(NAME, layers=range(1, 3)), tiny, range(1, 3))
+
+
+@pytest.mark.parametrize("layers", [None, range(3)])
+def test_a_broken_download_goes_on_where_it_stopped(tiny_hub, fetch, tiny, tmp_path, layers):
+    tiny_hub.cut_after, storage, seen = 150_001, Storage(tmp_path / "data"), []
+    assert "Cannot reach" in refusal(fetch, layers=layers, storage=storage)
+    kept = sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors*") if "index" not in file.name)
+    assert used_bytes(storage.folder) >= kept > 10_000
+    tiny_hub.cut_after, tiny_hub.sent = None, 0
+    folder = fetch(NAME, layers=layers, storage=storage, progress=lambda *sizes: seen.append(sizes))
+    size = assert_holds(folder, tiny, layers or range(4))
+    assert tiny_hub.sent < size - kept + 3 * header_bytes(tiny_hub)
+    assert seen == sorted(seen)
+    assert seen[-1][0] == seen[-1][1]
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_bytes_that_fail_their_checksum_are_not_kept(hub, fetch):
+    send = hub.send
+    hub.send = lambda exchange, name, headers: (
+        exchange.reply(b"x" * 1000) if name == "model.safetensors" else send(exchange, name, headers)
+    )
+    assert "wrong checksum" in refusal(fetch)
+    hub.send = send
+    assert (fetch(NAME) / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+
+
+def test_what_cannot_be_cut_is_refused_by_name(tiny_hub, fetch, tmp_path):
+    assert "has 4 layers, so it has no range 2:5" in refusal(fetch, layers=range(2, 5))
+    assert "too large" in refusal(fetch, layers=range(2), max_weight_bytes=200_000)
+    config = json.loads(tiny_hub.files["config.json"]) | {"model_type": "lfm2"}
+    tiny_hub.files["config.json"] = json.dumps(config).encode()
+    assert "the lfm2 family cannot be split" in refusal(fetch, layers=range(2), cache_dir=tmp_path / "other")
+
+
+def test_at_the_cap_a_models_other_layers_make_way(tiny_hub, fetch, tiny, tmp_path):
+    storage = Storage(tmp_path / "data", 200_000)
+    assert "Raise storage.max_gb" in refusal(fetch, layers=range(1, 3), storage=storage)
+    fetch(NAME, layers=range(1, 2), storage=storage)
+    folder = fetch(NAME, layers=range(2, 3), storage=storage)
+    assert assert_holds(folder, tiny, range(2, 3)) < used_bytes(storage.folder) <= 200_000
+    assert purge(storage.folder) > 100_000
+    assert not list(folder.iterdir())
+
+
+def test_at_the_cap_unused_models_make_way_and_others_stay(tmp_path):
+    files = [tmp_path / f"models--acme--{name}" / "snapshots" / COMMIT / "w" for name in "abcd"]
+    storage = Storage(tmp_path / "data", 300, keep=["acme/a"])
+    for file in files[:3]:
+        storage.claim("m", {file: 100})
+        file.parent.mkdir(parents=True)
+        file.write_bytes(bytes(100))
+    assert storage.room(tmp_path) == 200
+    assert "Raise storage.max_gb" in refusal(lambda name: storage.claim(name, {files[3]: 201}))
+    assert used_bytes(storage.folder) == 300
+    storage.claim("m", {files[3]: 100})
+    assert files[0].exists()
+    assert used_bytes(storage.folder) == 200
+    assert forget(storage.folder, "acme/a") == 100
+    files[0].write_bytes(b"the owner's own")
+    assert used_bytes(storage.folder) == 100
+
+
+def test_a_model_is_sized_from_its_headers_alone(tiny_hub, inspect, tiny):
+    outline = inspect(NAME)
+    assert tiny_hub.sent == header_bytes(tiny_hub)
+    assert (outline.kind, outline.revision, outline.whole_only) == ("llm", COMMIT, None)
+    assert outline.footprint() == outline_folder(tiny).footprint()
+    assert outline.download_bytes == sum(
+        len(data) for name, data in tiny_hub.files.items() if "index" not in name
+    )
+
+
+def test_a_gated_model_is_told_from_other_failures(tiny_hub, inspect):
+    tiny_hub.token = "another"
+    with pytest.raises(AccessError, match="is gated"):
+        inspect(NAME)
