@@ -71,4 +71,5 @@ served_models = Table(
     metadata,
     Column("name", Text, primary_key=True),  # an id or an alias, as a worker spells it
     Column("model", Text, nullable=False),
+    Column("type", Text, nullable=False, server_default="llm"),
 )
