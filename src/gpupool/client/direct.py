@@ -10,7 +10,8 @@ from gpupool.client.errors import JobFailedError, RefusedError, RequestError, Wa
 from gpupool.client.session import Session
 from gpupool.client.waiting import Deadline
 from gpupool.client.wire import Wire
-from gpupool.protocol.jobs import DEFAULT_TIMEOUT_SECONDS, JobRequest
+from gpupool.protocol.job_kinds import JOB_KINDS
+from gpupool.protocol.jobs import JobRequest
 from gpupool.protocol.tickets import NEAREST_PATH, InferenceReply, InferenceRequest, Nearest, url_reach
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,13 @@ class DirectCalls:
         address = Address(api_url(f"{worker.direct_url}/v1"))
         if worker.direct_url not in self._wires:
             self._wires[worker.direct_url] = type(self._server.wire)(address)
-        seconds = deadline.allow((job.timeout_seconds or DEFAULT_TIMEOUT_SECONDS) + _GRACE_SECONDS)
+        seconds = deadline.allow((job.timeout_seconds or _longest_default(job)) + _GRACE_SECONDS)
         session = Session(replace(address, key=worker.ticket), self._wires[worker.direct_url], seconds, 0)
         body = InferenceRequest(job.type, job.params, job.timeout_seconds)
         return await session.request("POST", "/inference", InferenceReply, body=body)
+
+
+def _longest_default(job: JobRequest) -> float:
+    """No less than the timeout that a worker gives a job which names none."""
+    size = sum(len(value) for value in job.params.values() if isinstance(value, str))
+    return max(kind.default_timeout(size) for kind in JOB_KINDS.values())

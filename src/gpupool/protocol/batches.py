@@ -1,6 +1,6 @@
 """The bodies of OpenAI's Files and Batch APIs, and of our additions to them. Times are Unix seconds.
 
-POST   /v1/files                 a form with `file` and `purpose` ("batch") -> `File`
+POST   /v1/files                 a form with `file` and `purpose` ("batch" or "user_data") -> `File`
 GET    /v1/files                 `?purpose=&order=&limit=&after=` -> `Page[File]`
 GET    /v1/files/{id}            -> `File`
 GET    /v1/files/{id}/content    its bytes
@@ -26,7 +26,7 @@ from gpupool.protocol.jobs import JobError
 
 T = TypeVar("T")
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
 BatchStatus = Literal["failed", "in_progress", "finalizing", "completed", "cancelling", "cancelled"]
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)

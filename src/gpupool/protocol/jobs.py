@@ -26,7 +26,6 @@ from gpupool.protocol.tasks import GenerateTask
 JobStatus = Literal["queued", "running", "completed", "failed", "cancelled"]
 Region = Annotated[str, Meta(min_length=1, max_length=128, pattern=r"^[^\x00-\x1f]*$")]
 
-DEFAULT_TIMEOUT_SECONDS = 300.0
 
 _LLM_PARAMS = (
     *("messages", "model", "max_tokens", "temperature", "top_p", "top_k", "min_p", "stop", "seed"),

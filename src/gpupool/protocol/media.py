@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from gpupool.protocol.lanes import Lane
 
+MAX_MEDIA_BYTES = 208 * 2**20  # of a task or a result, which travels as one message within a link's queue
+
 
 class OneShot(Struct, frozen=True, omit_defaults=True, kw_only=True):
     id: str

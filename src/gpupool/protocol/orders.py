@@ -14,6 +14,8 @@ from gpupool.protocol.tasks import Task
 T = TypeVar("T")
 P = TypeVar("P", bound=Struct)
 
+DEFAULT_TIMEOUT_SECONDS = 300.0
+
 ModelName = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -34,6 +36,9 @@ class JobKind(NamedTuple):
     order: Callable[[Mapping[str, Any], str, Limits], Order]
     result: Callable[[Order, Accepted, Sequence[Output]], object]
     seconds_per_byte: float = 0.0  # of its input, added to the default timeout
+
+    def default_timeout(self, media_bytes: int) -> float:
+        return DEFAULT_TIMEOUT_SECONDS + round(self.seconds_per_byte * media_bytes)
 
 
 def read_params(

@@ -14,6 +14,8 @@ from gpupool.api.service import Caller
 from gpupool.protocol import job_kinds
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import Direct, ModelStatus
+from gpupool.protocol.media import ModelType
+from gpupool.protocol.task_types import serves
 from gpupool.protocol.tickets import (
     NEAREST_PATH,
     TICKET_SECONDS,
@@ -45,13 +47,14 @@ def direct_routes(dispatcher: Dispatcher, meter: Meter) -> APIRouter:
         region: Annotated[str | None, Query(max_length=MAX_LABEL)] = None,
     ) -> Response:
         """`region` stands for the header `X-Gpupool-Region`."""
-        job_kinds.job_type(job_type)
+        needed = job_kinds.job_type(job_type)
         model, caller = model or None, replace(caller, region=region or caller.region)
         key = _ticketable(await meter.check(caller, None))
         await meter.admit(caller, model)
         if model:
             dispatcher.outlook(model, caller, LIVE)  # raises for a model that the pool does not have
-        for worker, direct, models in _offers(dispatcher.eligible(caller), caller, model, _is_local(request)):
+        workers = dispatcher.eligible(caller)
+        for worker, direct, models in _offers(workers, caller, model, needed, _is_local(request)):
             now = time.time()
             expires_at = min(now + TICKET_SECONDS, key.expires_at or now + TICKET_SECONDS)
             ticket = sign_ticket(
@@ -81,12 +84,13 @@ def _ticketable(key: Key) -> Key:
 
 
 def _offers(
-    workers: Iterable[Presence], caller: Caller, model: str | None, local: bool
+    workers: Iterable[Presence], caller: Caller, model: str | None, needed: ModelType, local: bool
 ) -> Iterator[tuple[Presence, Direct, list[ModelStatus]]]:
     """Those that the client can call, in the order given, each with the models that it may use there."""
     reachable = ("network", "machine") if local else ("network",)
     for worker in workers:
-        direct, models = worker.status.direct, usable_models(worker.status, caller.models)
+        direct = worker.status.direct
+        models = [each for each in usable_models(worker.status, caller.models) if serves(each.type, needed)]
         names = {name.casefold() for each in models for name in each.names}
         if direct and url_reach(direct.url) in reachable and (model.casefold() in names if model else names):
             yield worker, direct, models

@@ -10,6 +10,8 @@ from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
 from gpupool.api.openai.chat import ChatFormat
 from gpupool.api.openai.completions import CompletionFormat
+from gpupool.api.openai.embeddings import embedding_routes
+from gpupool.api.openai.images import image_routes
 from gpupool.api.openapi import request_body
 from gpupool.api.reply import GenerationReply
 from gpupool.api.service import ModelCard, TaskService
@@ -21,6 +23,8 @@ from gpupool.protocol.openai.completions import CompletionRequest
 
 def openai_routes(service: TaskService, limits: Limits) -> APIRouter:
     router = APIRouter(prefix="/v1")
+    for routes in (embedding_routes, image_routes):
+        router.include_router(routes(service, limits))
 
     @router.post("/chat/completions", openapi_extra=request_body(ChatRequest))
     async def create_chat_completion(request: Request, caller: CurrentCaller) -> Response:

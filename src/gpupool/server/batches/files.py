@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, Select, delete, func, insert, select
 
 from gpupool.api.service import Caller
 from gpupool.protocol.batches import Deleted, File, Page
@@ -17,7 +17,9 @@ from gpupool.protocol.limits import Limits
 from gpupool.server.batches.blobs import Blobs
 from gpupool.server.batches.lines import split
 from gpupool.server.batches.tables import batches, files
+from gpupool.server.jobs.ledger import OPEN
 from gpupool.server.jobs.owned import Owned, Record
+from gpupool.server.jobs.tables import jobs, queues
 from gpupool.server.store.database import Database
 
 FILES = Owned(files, "file")
@@ -33,7 +35,7 @@ class Files:
 
     async def add(self, caller: Caller, source: IO[bytes], filename: str, purpose: str) -> File:
         file_id = f"file-{uuid.uuid4().hex}"
-        size = await asyncio.to_thread(self._keep, source, file_id)
+        size = await asyncio.to_thread(self._keep, source, file_id, purpose)
 
         def write(connection: Connection) -> Record:
             enter(connection, file_id, caller.key_id, filename, purpose, size)
@@ -53,6 +55,13 @@ class Files:
         file = await self.get(caller, file_id)
         return file, self._blobs.path(file.id)
 
+    def hold(self, connection: Connection, key_id: str, file_id: str) -> int:
+        size: int = FILES.find(connection, key_id, file_id, lock=True).bytes
+        return size
+
+    def read(self, file_id: str) -> bytes:
+        return self._blobs.read(file_id, 0, -1)
+
     async def page(
         self, caller: Caller, limit: int, after: str | None, purpose: str | None, *, oldest_first: bool
     ) -> Page[File]:
@@ -69,15 +78,17 @@ class Files:
         return Deleted(file_id, "file")
 
     async def expire(self, cutoff: float) -> None:
-        """An input stays for as long as its batch, whose lines may yet be tried again."""
-        in_use = select(batches.c.id).filter_by(input_file_id=files.c.id).exists()
+        """An input stays for as long as its batch, whose lines may yet be tried again, or its job is open."""
+        in_batch = select(batches.c.id).filter_by(input_file_id=files.c.id).exists()
+        in_use = in_batch | _open_jobs(files.c.key_id, files.c.id).exists()
         query = select(files.c.key_id, files.c.id).where(files.c.created_at < cutoff, ~in_use)
         for key_id, file_id in await self._db.read(lambda connection: connection.execute(query).all()):
             await self.remove(key_id, file_id)
 
-    def _keep(self, source: IO[bytes], name: str) -> int:
-        for _ in split(source, self._limits):
-            pass
+    def _keep(self, source: IO[bytes], name: str, purpose: str) -> int:
+        if purpose == "batch":
+            for _ in split(source, self._limits):
+                pass
         source.seek(0)
         with self._blobs.writing(name) as blob:
             shutil.copyfileobj(source, blob)
@@ -100,9 +111,17 @@ def check_stored(connection: Connection, key_id: str, limits: Limits) -> None:
 
 def _forget(key_id: str, file_id: str, connection: Connection) -> None:
     FILES.find(connection, key_id, file_id, lock=True)
-    if user := connection.scalar(select(batches.c.id).filter_by(input_file_id=file_id, ended_at=None)):
+    open_batches = select(batches.c.id).filter_by(input_file_id=file_id, ended_at=None)
+    if user := connection.scalar(open_batches) or connection.scalar(_open_jobs(key_id, file_id)):
         raise TaskError("conflict", f"{user} still reads this file. Cancel it, or wait for its end.")
     connection.execute(delete(files).filter_by(id=file_id))
+
+
+def _open_jobs(key_id: object, file_id: object) -> Select[str]:
+    """Found through the key's queues, so that the jobs that have ended are not read."""
+    open_queues = select(queues.c.id).filter_by(key_id=key_id, lane="job").correlate(files)
+    waiting = select(jobs.c.id).where(jobs.c.queue.in_(open_queues), jobs.c.status.in_(OPEN))
+    return waiting.filter_by(file_id=file_id)
 
 
 def _view(row: Record) -> File:

@@ -5,15 +5,19 @@ import asyncio
 from gpupool.api.generation import Generation
 from gpupool.api.openai.chat import ChatFormat
 from gpupool.api.openai.completions import CompletionFormat
+from gpupool.api.openai.embeddings import embedding_list
 from gpupool.api.openai.envelope import Envelope
+from gpupool.api.service import TaskStream, provenance
 from gpupool.protocol.batches import Endpoint
 from gpupool.protocol.limits import Limits
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.media import Embeddings
+from gpupool.protocol.orders import Order, result_of
+from gpupool.protocol.tasks import GenerateTask
 from gpupool.server.batches.blobs import Blobs
 from gpupool.server.batches.lines import parse
 from gpupool.server.jobs.ledger import Claim
 
-FORMATS: dict[Endpoint, type[Envelope]] = {
+_FORMATS: dict[Endpoint, type[Envelope]] = {
     "/v1/chat/completions": ChatFormat,
     "/v1/completions": CompletionFormat,
 }
@@ -25,11 +29,17 @@ class LineJob:
         self._blobs = blobs
         self._limits = limits
 
-    async def load(self, claim: Claim) -> Task:
+    async def load(self, claim: Claim) -> Order:
         assert claim.file_id
         line = await asyncio.to_thread(self._blobs.read, claim.file_id, claim.input_offset, claim.input_bytes)
         return parse(line, self._endpoint, self._limits)[1]
 
-    async def answer(self, generation: Generation) -> object:
-        choices = await generation.collect()
-        return FORMATS[self._endpoint](generation, include_usage=False).whole(choices)
+    async def answer(self, order: Order, stream: TaskStream) -> object:
+        task = order.task
+        if isinstance(task, GenerateTask):
+            generation = Generation(task, stream)
+            choices = await generation.collect()
+            return _FORMATS[self._endpoint](generation, include_usage=False).whole(choices)
+        result = result_of([output async for output in stream], Embeddings)
+        reply = embedding_list(result, task.model, in_base64=order.notes["encoding_format"] == "base64")
+        return reply | {"gpupool": provenance(stream)}

@@ -9,20 +9,22 @@ from typing import IO, Annotated, NamedTuple
 from msgspec import Meta, Raw, Struct
 
 from gpupool.protocol.batches import Endpoint, LineError
+from gpupool.protocol.embeddings import EmbeddingRequest
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.chat import ChatRequest
 from gpupool.protocol.openai.completions import CompletionRequest
 from gpupool.protocol.openai.decoding import decode, invalid
-from gpupool.protocol.tasks import GenerateTask
+from gpupool.protocol.orders import Order
 
 MAX_ERRORS = 100  # bad lines reported, after which the reading stops
 
 _SHAPE = "Each line holds one object, with `custom_id` and `body`."
 _BLANKS_PER_LINE = 9  # blank lines are free up to this many times the limit on lines
-_REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest]] = {
+_REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest | EmbeddingRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/embeddings": EmbeddingRequest,
 }
 
 
@@ -66,8 +68,8 @@ def split(file: IO[bytes], limits: Limits) -> Iterator[tuple[int, int, bytes]]:
         text.detach()  # the file stays open for its owner
 
 
-def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, GenerateTask]:
-    """Its `custom_id`, and its task, which has no id yet. Raises `TaskError`."""
+def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, Order]:
+    """Its `custom_id`, and its order, whose task has no id yet. Raises `TaskError`."""
     try:
         request = decode(line, _InputLine, limits)
     except TaskError as error:
@@ -80,9 +82,11 @@ def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, Generat
     if request.url not in (None, endpoint):
         raise invalid("url", f"`url` must be the batch's endpoint, {endpoint}.")
     try:
-        return request.custom_id, decode(bytes(request.body), _REQUESTS[endpoint], limits).to_task(
-            "", "", limits
-        )
+        body = decode(bytes(request.body), _REQUESTS[endpoint], limits)
+        if isinstance(body, EmbeddingRequest):
+            notes: dict[str, str | int] = {"encoding_format": body.encoding_format or "float"}
+            return request.custom_id, Order(body.to_task("", limits), notes)
+        return request.custom_id, Order(body.to_task("", "", limits))
     except TaskError as error:
         param = error.failure.param
         raise invalid(f"body.{param}" if param else "body", str(error)) from None
@@ -99,15 +103,15 @@ def survey(file: IO[bytes], endpoint: Endpoint, limits: Limits) -> Contents:
         if len(contents.errors) == MAX_ERRORS:
             break
         try:
-            custom_id, task = parse(line, endpoint, limits)
+            custom_id, order = parse(line, endpoint, limits)
         except TaskError as error:
             report(number, "invalid_request", error.failure.param, str(error))
             continue
-        contents.model = contents.model or task.model
+        contents.model = contents.model or order.task.model
         if (first := numbers.setdefault(custom_id, number)) != number:
             message = f"`custom_id` {custom_id!r} is also that of line {first}. Give each line its own."
             report(number, "duplicate_custom_id", "custom_id", message)
-        elif task.model.casefold() != contents.model.casefold():
+        elif order.task.model.casefold() != contents.model.casefold():
             message = f"The lines before it name the model {contents.model!r}. Make a batch for each model."
             report(number, "mismatched_model", "body.model", message)
         contents.lines.append(Line(custom_id, offset, len(line)))

@@ -1,31 +1,27 @@
 """The routes of `/v1/files` and `/v1/batches`."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 
 from gpupool.api.auth import CurrentCaller
-from gpupool.api.body import read_json
+from gpupool.api.body import read_json, uploaded
 from gpupool.api.errors import json_response
 from gpupool.api.openapi import request_body
 from gpupool.protocol.batches import BatchRequest
-from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.server.batches.blobs import disk_errors
 from gpupool.server.batches.service import Batches
 from gpupool.server.jobs.idempotency import IdempotencyKey
 
-_FORM_BYTES = 2**16  # of a form's fields and boundaries, beside its file
+_PURPOSES = ("batch", "user_data")
 _HOW = "Send a multipart form with `file` and `purpose`."
 _FORM = {
     "type": "object",
     "required": ["file", "purpose"],
-    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}},
+    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PURPOSES}},
 }
 _UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
 _INERT = {"X-Content-Type-Options": "nosniff"}  # a browser must not take a user's file for a page
@@ -38,16 +34,10 @@ def batch_routes(batches: Batches) -> APIRouter:
     @router.post("/files", openapi_extra=_UPLOAD)
     async def create_file(request: Request, caller: CurrentCaller) -> Response:
         await batches.meter.admit(caller, None)
-        form = await _read_form(request, limits)
-        try:
-            if not isinstance(upload := form.get("file"), UploadFile):
-                raise invalid("file", f"`file` is missing, or has no file name. {_HOW}")
-            if form.get("purpose") != "batch":
-                raise invalid("purpose", "`purpose` must be `batch`: this server has no other use for files.")
-            _check_size(upload.size or 0, limits)
-            return json_response(await files.add(caller, upload.file, upload.filename or "", "batch"))
-        finally:
-            await form.close()
+        async with uploaded(request, limits, "max_file_bytes", _HOW, disk_errors) as (upload, form):
+            if (purpose := form.get("purpose")) not in _PURPOSES:
+                raise invalid("purpose", "`purpose` must be `batch`, or `user_data` for a job's recording.")
+            return json_response(await files.add(caller, upload.file, upload.filename or "", str(purpose)))
 
     @router.get("/files")
     async def list_files(
@@ -113,28 +103,3 @@ def batch_routes(batches: Batches) -> APIRouter:
         return json_response(await batches.remove(caller.key_id, batch_id))
 
     return router
-
-
-def _check_size(size: int, limits: Limits) -> None:
-    if size > limits.max_file_bytes:
-        raise HTTPException(413, limits.excess("max_file_bytes", "The size of the file in bytes"))
-
-
-async def _read_form(request: Request, limits: Limits) -> FormData:
-    """The file goes to a temporary one as it arrives, and no further than the limit."""
-
-    async def bounded() -> AsyncGenerator[bytes, None]:
-        size = 0
-        async for chunk in request.stream():
-            size += len(chunk)
-            _check_size(size - _FORM_BYTES, limits)
-            yield chunk
-
-    _check_size(int(request.headers.get("content-length", 0)) - _FORM_BYTES, limits)
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise invalid(None, f"The body is not a form. {_HOW}")
-    try:
-        with disk_errors():
-            return await MultiPartParser(request.headers, bounded(), max_files=1, max_fields=16).parse()
-    except MultiPartException as error:
-        raise invalid(None, f"The form cannot be read: {error.message} {_HOW}") from None

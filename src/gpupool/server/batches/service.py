@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 from sqlalchemy import Connection, delete, func, insert, select, update
@@ -18,16 +18,18 @@ from gpupool.protocol.batches import (
     BatchRequest,
     BatchStatus,
     Deleted,
+    Endpoint,
     LineError,
     Page,
     Progress,
     RequestCounts,
 )
 from gpupool.protocol.events import TaskError
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.server.batches.blobs import Blobs, disk_errors
 from gpupool.server.batches.files import FILES, Files, check_stored
-from gpupool.server.batches.kind import FORMATS, LineJob
+from gpupool.server.batches.kind import LineJob
 from gpupool.server.batches.lines import MAX_ERRORS, Contents, survey
 from gpupool.server.batches.results import Finisher, results_so_far
 from gpupool.server.batches.tables import batches
@@ -49,7 +51,7 @@ class _State(NamedTuple):
 
 
 class Batches:
-    """Make it before `jobs` runs, which it teaches to run lines."""
+    """Make it before `jobs` runs, which it teaches to read files and to run lines."""
 
     def __init__(self, jobs: Jobs, folder: Path) -> None:
         self.limits = jobs.limits
@@ -60,7 +62,8 @@ class Batches:
         self._blobs = Blobs(folder)
         self._finisher = Finisher(self._db, self._blobs)
         self.files = Files(self._db, self._blobs, self.limits)
-        self._runner.kinds |= {endpoint: LineJob(endpoint, self._blobs, self.limits) for endpoint in FORMATS}
+        jobs.use(self.files)
+        self._runner.kinds |= {each: LineJob(each, self._blobs, self.limits) for each in get_args(Endpoint)}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -145,7 +148,8 @@ class Batches:
         file, path = await self.files.locate(caller, request.input_file_id)
         if file.purpose != "batch":
             raise invalid(
-                "input_file_id", "That file is a batch's output. Upload one with the purpose `batch`."
+                "input_file_id",
+                f"That file's purpose is `{file.purpose}`. Upload one with the purpose `batch`.",
             )
         await self.meter.admit(caller, None)
 
@@ -157,9 +161,9 @@ class Batches:
         batch_id, now, queue = f"batch_{uuid.uuid4().hex}", time.time(), None
         if not contents.errors:
             await self.meter.check(caller, contents.model)
-            queue = Queue(
-                batch_id, caller.key_id, "batch", await self._jobs.served.resolve(caller, contents.model)
-            )
+            needed: ModelType = "embedding" if request.endpoint == "/v1/embeddings" else "llm"
+            model = await self._jobs.served.resolve(caller, contents.model, needed)
+            queue = Queue(batch_id, caller.key_id, "batch", model)
         row = {
             "id": batch_id,
             "endpoint": request.endpoint,

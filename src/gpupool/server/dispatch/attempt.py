@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
 from gpupool.protocol.frames import WINDOW, AttemptId, Credit, Release, Standing, Submit, ToWorker
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.server.dispatch.machine import Offer
 from gpupool.server.dispatch.speed import Speed, slowdown
 
@@ -65,7 +65,8 @@ class Attempt:
         self._released_beats = 0
         self._quiet = False  # no event came since the last beat
         self._stopwatch = _Stopwatch()
-        self._sequences = max(len(task.prompts) * task.n, 1)  # that have not finished
+        choices = len(task.prompts) * task.n if isinstance(task, GenerateTask) else 1
+        self._sequences = max(choices, 1)  # that have not finished
         offer.count(task.lane, 1, self._sequences)
         offer.alone = task.lane if task.alone else None
         send(Submit(task))
@@ -99,7 +100,8 @@ class Attempt:
         elif event.index >= self._granted or isinstance(body, Accepted) != (event.index == 0):
             self.fail(AttemptLost.by_breach())
         else:
-            self._stopwatch.note(event.index, body, self.task, self.offer)
+            if isinstance(self.task, GenerateTask):
+                self._stopwatch.note(event.index, body, self.task, self.offer)
             self.received += 1
             self._inbox.append(body)
             self._arrival.set()
@@ -168,7 +170,7 @@ class _Stopwatch:
         self._steps = 0
         self._step_seconds = 0.0  # as if each step had held one sequence
 
-    def note(self, index: int, body: Accepted | Output, task: Task, offer: Offer) -> None:
+    def note(self, index: int, body: Accepted | Output, task: GenerateTask, offer: Offer) -> None:
         if index < WINDOW:
             now = time.perf_counter()
             elapsed, self._latest = now - self._latest, now

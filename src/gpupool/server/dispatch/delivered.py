@@ -6,12 +6,13 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from gpupool.protocol.events import Accepted, Delta, Output, TaskError
-from gpupool.protocol.tasks import ChatPrompt, Prompt, Sampling, Task, TextPrompt, TokenPrompt
+from gpupool.protocol.task_types import pictures_in
+from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, Sampling, TextPrompt, TokenPrompt
 
 MAX_BYTES = 2**26  # of one answer, as its frames hold it. The server keeps it in memory, and a job's in a row
 
 
-def is_sound(task: Task, accepted: Accepted) -> bool:
+def is_sound(task: GenerateTask, accepted: Accepted) -> bool:
     """Whether another engine could go on from it. Engines trust their settings, which the server checks."""
     chosen = accepted.sampling
     return (
@@ -25,7 +26,7 @@ def is_sound(task: Task, accepted: Accepted) -> bool:
 class Delivered:
     """`accepted` and `context` are those of the attempt that began the answer."""
 
-    def __init__(self, task: Task, accepted: Accepted, context: int) -> None:
+    def __init__(self, task: GenerateTask, accepted: Accepted, context: int) -> None:
         self.accepted = accepted
         self._task = task
         self._context = context
@@ -37,6 +38,10 @@ class Delivered:
     @property
     def begun(self) -> bool:
         return bool(self._tokens)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.accepted.prompts))
 
     @property
     def full_window(self) -> int:
@@ -83,7 +88,7 @@ class Delivered:
         last = output.last or len(self._finished) == self._choices
         return Output(tuple(deltas), last) if deltas or last else None
 
-    def resumed(self) -> Task:
+    def resumed(self) -> GenerateTask:
         task = self._task
         prompts = tuple(map(self._as_tokens, task.prompts, self.accepted.prompts))
         generated = {
@@ -106,7 +111,7 @@ class Delivered:
 
     def _as_tokens(self, prompt: Prompt, ids: tuple[int, ...]) -> TokenPrompt:
         text = prompt.text if self._task.echo and isinstance(prompt, TextPrompt) else None
-        return TokenPrompt(ids, chat=isinstance(prompt, ChatPrompt), text=text)
+        return TokenPrompt(ids, chat=isinstance(prompt, ChatPrompt), text=text, pictures=pictures_in(prompt))
 
     @property
     def _longest_prompt(self) -> int:

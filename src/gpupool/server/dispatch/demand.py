@@ -54,7 +54,7 @@ class Demand:
     def of(cls, task: Task, caller: Caller, terms: Terms) -> Self:
         needs = Needs.of(task.model, caller, terms, needed_type(task))
         if not isinstance(task, GenerateTask):
-            return cls(needs, caller.key_id, caller.user, terms.priority, answer_tokens=1, alone=task.alone)
+            return cls(needs, caller.key_id, caller.user, terms.priority, alone=task.alone)
         asked = task.sampling.max_tokens
         cap = task.default_max_tokens if asked is None else asked
         return cls(

@@ -8,14 +8,18 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from gpupool.protocol.events import Accepted, ErrorCode, Failed, Output, TaskError
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.media import MAX_MEDIA_BYTES
+from gpupool.protocol.task_types import media_bytes
+from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.attempt import Attempt, AttemptLost
+from gpupool.server.dispatch.awaited import Awaited
 from gpupool.server.dispatch.delivered import Delivered, is_sound
 from gpupool.server.dispatch.demand import Demand
 from gpupool.server.dispatch.seating import Claim, Seating
 
 MAX_VANISHED = 3  # workers that a task may lose while its answer does not grow: it may be what kills them
+_SLOWEST_LINK = 2**16  # bytes a second at which media is still waited for
 _PASSING = frozenset({"declined", "overloaded", "interrupted", "unavailable", "engine_crashed"})
 
 
@@ -38,7 +42,8 @@ class Stream:
         self._claim = Claim(task, demand)
         self._seating = seating
         self._attempt: Attempt  # the latest that was accepted
-        self._delivered: Delivered | None = None
+        self._delivered: Delivered | Awaited | None = None
+        self._resumable = True  # whether an answer that has begun could go on elsewhere
         self._warmed: set[str] = set()  # workers whose caches its earlier attempts filled
         self._fruitless = 0  # workers lost since the answer last grew
         self._window = 0  # context that it is known to need
@@ -47,6 +52,11 @@ class Stream:
     def accepted(self) -> Accepted:
         assert self._delivered
         return self._delivered.accepted
+
+    @property
+    def prompt_tokens(self) -> int:
+        assert self._delivered
+        return self._delivered.prompt_tokens
 
     @property
     def worker(self) -> Presence:
@@ -68,6 +78,11 @@ class Stream:
 
     async def open(self) -> None:
         """Wait for a worker to accept it. Raises `TaskError`."""
+        if (size := media_bytes(self._task)) > MAX_MEDIA_BYTES:
+            message = (
+                f"The request has {size} bytes of media, and a worker takes {MAX_MEDIA_BYTES}. Divide it."
+            )
+            raise TaskError("invalid_request", message)
         await self._find_worker(None)
 
     def close(self) -> None:
@@ -96,10 +111,15 @@ class Stream:
         assert isinstance(output, Output)
         if not delivered.is_valid(output):
             raise AttemptLost.by_breach()
+        worker = attempt.worker.worker
+        if isinstance(delivered, Awaited):
+            if not output.last:
+                return None
+            self.shares[worker] += delivered.take(output)
+            return output
         if self.recoveries and delivered.cut_short(output, attempt.context):
             self._window = delivered.full_window
             raise AttemptLost("it outgrew its worker's context")
-        worker = attempt.worker.worker
         if new := delivered.take(output, own_cache=worker in self._warmed):
             self.shares[worker] += sum(len(delta.tokens) for delta in new.deltas)
             self._fruitless = self._claim.waited = self._claim.stranded = 0
@@ -123,7 +143,7 @@ class Stream:
                 return
 
     async def _adopt(self, attempt: Attempt) -> None:
-        patience = self._seating.patience(self._claim)
+        patience = self._seating.patience(self._claim) + media_bytes(self._task) // _SLOWEST_LINK
         try:
             async with asyncio.timeout(patience):
                 accepted = await attempt.take()
@@ -131,13 +151,15 @@ class Stream:
             failure = Failed("unavailable", f"No worker accepted the request in {patience:g} s. Try again.")
             raise Stranded(failure, self.vanished) from None
         assert isinstance(accepted, Accepted)
-        if not is_sound(self._task, accepted):
+        if not isinstance(self._task, GenerateTask):
+            self._delivered = Awaited(self._task, accepted)
+        elif not is_sound(self._task, accepted):
             raise AttemptLost.by_breach()
-        if self._delivered is None or not self._delivered.begun:
+        elif self._delivered is None or not self._delivered.begun:
             self._delivered = Delivered(self._task, accepted, attempt.context)
         elif accepted.fingerprint != self.accepted.fingerprint:
             raise AttemptLost("another build of the model took it")
-        self._attempt = attempt
+        self._attempt, self._resumable = attempt, accepted.resumable
 
     def _prepare_retry(self, attempt: Attempt, error: TaskError) -> None:
         """Change the claim to ask for what the next attempt needs. Raises if none could succeed."""
@@ -160,7 +182,12 @@ class Stream:
 
         task, demand = self._task, claim.demand
         needs = demand.needs._replace(window=self._window)
-        if (delivered := self._delivered) and delivered.begun:
+        if isinstance(delivered := self._delivered, Delivered) and delivered.begun:
+            if not self._resumable:
+                message = f"The answer broke off: {error} Its backend cannot go on from there. Try again."
+                raise Stranded(
+                    Failed(code if code == "engine_crashed" else "unavailable", message), self.vanished
+                )
             task = delivered.resumed()
             window = max(self._window, delivered.least_window)
             needs = needs._replace(fingerprint=self._attempt.fingerprint, window=window)

@@ -185,9 +185,9 @@ def end(
             update(jobs)
             .where(where, jobs.c.status.in_(OPEN))
             .values(status=ending.status, outcome=ending.outcome, completed_at=now, lease_until=None)
-            .returning(jobs.c.id, jobs.c.queue, jobs.c.file_id, jobs.c.input_bytes)
+            .returning(jobs.c.id, jobs.c.queue, jobs.c.lane, jobs.c.input_bytes)
         )
-    if inline := [{"ended": row.id} for row in rows if row.file_id is None]:
+    if inline := [{"ended": row.id} for row in rows if row.lane == "job"]:
         connection.execute(delete(job_inputs).where(job_inputs.c.id == bindparam("ended")), inline)
     counts, sizes = Counter[str](), Counter[str]()
     for row in rows:

@@ -9,9 +9,9 @@ from dataclasses import replace as copy_with
 import msgspec
 from msgspec.structs import replace
 
-from gpupool.api.generation import Generation
 from gpupool.api.service import Caller
 from gpupool.protocol.events import Failed, TaskError
+from gpupool.protocol.tasks import GenerateTask
 from gpupool.server.dispatch import Dispatcher, Stranded, Stream
 from gpupool.server.jobs.kinds import Kind
 from gpupool.server.jobs.ledger import Claim, Ending
@@ -63,20 +63,17 @@ class Run:
 
     async def _answer(self, kind: Kind, accepted: Callable[[], None]) -> object:
         claim = self.claim
-        task = await kind.load(claim)
-        seed = claim.seed if task.sampling.seed is None else task.sampling.seed
-        task = replace(
-            task,
-            id=f"{claim.id}-{claim.attempt}",  # a worker may still hold an earlier run
-            sampling=replace(task.sampling, seed=seed),
-        )
+        order = await kind.load(claim)
+        task = replace(order.task, id=f"{claim.id}-{claim.attempt}")  # a worker may still hold an earlier run
+        if isinstance(task, GenerateTask) and task.sampling.seed is None:
+            task = replace(task, sampling=replace(task.sampling, seed=claim.seed))
         terms = Terms(claim.queue.lane, claim.priority, cross_region=claim.queue.only_region is None)
         async with self._meter.run(task, self._caller, terms) as stream:
             self.stream = stream
             accepted()
             try:
                 async with asyncio.timeout(claim.timeout_seconds) as self._deadline:
-                    return await kind.answer(Generation(task, stream))
+                    return await kind.answer(replace(order, task=task), stream)
             except TimeoutError:
                 if stream.recoveries or stream.stalled:  # only an undisturbed run shows that it is too long
                     raise TaskError("interrupted", "Its time went on changing workers.") from None

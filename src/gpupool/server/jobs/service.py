@@ -16,22 +16,22 @@ from sqlalchemy import Connection, delete, insert
 
 from gpupool.api.service import Caller
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.job_kinds import job_type
+from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type
 from gpupool.protocol.jobs import (
-    DEFAULT_TIMEOUT_SECONDS,
     Job,
     JobError,
     JobList,
     JobRequest,
-    llm_task,
 )
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
+from gpupool.protocol.openai.generation import check_limit
+from gpupool.protocol.task_types import media_bytes, needed_type
 from gpupool.protocol.timing import Timing
 from gpupool.server.dispatch import Dispatcher
 from gpupool.server.jobs import forecast, ledger
 from gpupool.server.jobs.idempotency import Once
-from gpupool.server.jobs.kinds import LLMJob
+from gpupool.server.jobs.kinds import StoredJob, Uploads, pack
 from gpupool.server.jobs.ledger import Queue
 from gpupool.server.jobs.owned import Owned, Record
 from gpupool.server.jobs.retention import erase_where, expiring
@@ -69,7 +69,12 @@ class Jobs:
         self.timing = timing
         self.served = ServedModels(db, dispatcher, meter)
         self.runner = Runner(db, meter, dispatcher, self.served, timing)
-        self.runner.kinds["llm"] = LLMJob(db)
+        self._uploads: Uploads
+
+    def use(self, uploads: Uploads) -> None:
+        """Call it before the jobs run."""
+        self._uploads = uploads
+        self.runner.kinds |= {name: StoredJob(kind, self.db, uploads) for name, kind in JOB_KINDS.items()}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -139,12 +144,13 @@ class Jobs:
             raise invalid(
                 "region", "`allow_cross_region: false` needs a `region`. Name one, or leave it out."
             )
-        default = await self.served.resolve(caller, None) if request.params.get("model") is None else None
+        unnamed = request.params.get("model") is None
+        default = await self.served.resolve(caller, None, kind) if unnamed else None
         job_id = f"job_{uuid.uuid4().hex}"
-        task = llm_task(request.params, job_id, "", self.limits, default)
-        await self.meter.admit(caller, task.model)
-        model = await self.served.resolve(caller, task.model)
-        packed = msgspec.msgpack.encode(replace(task, model=model))
+        order = job_order(kind, request.params, job_id, "", self.limits, default)
+        await self.meter.admit(caller, order.task.model)
+        model = await self.served.resolve(caller, order.task.model, needed_type(order.task))
+        packed = pack(replace(order, task=replace(order.task, model=model)))
         only_region = region if request.allow_cross_region is False else None
         name = hashlib.sha256(msgspec.json.encode([caller.key_id, model, only_region])).hexdigest()[:32]
         queue = Queue(name, caller.key_id, "job", model, only_region)
@@ -153,12 +159,17 @@ class Jobs:
             "seed": ledger.new_seed(),
             "region": region,
             "priority": request.priority or 0,
-            "timeout_seconds": request.timeout_seconds or DEFAULT_TIMEOUT_SECONDS,
+            "file_id": order.file_id,
             "input_bytes": len(packed),
         }
 
         def write(connection: Connection) -> str:
-            if earlier := once.insert(connection, row):
+            size = media_bytes(order.task)
+            if order.file_id:
+                size = self._uploads.hold(connection, caller.key_id, order.file_id)
+                check_limit(self.limits, "max_audio_bytes", size, "file_id", "The size of the file in bytes")
+            seconds = request.timeout_seconds or JOB_KINDS[kind].default_timeout(size)
+            if earlier := once.insert(connection, row | {"timeout_seconds": seconds}):
                 return earlier
             connection.execute(insert(job_inputs).values(id=job_id, input=packed))
             ledger.count_in(connection, queue, 1, len(packed), self.limits)

@@ -38,7 +38,9 @@ jobs = Table(
     Column("idempotency_key", Text),
     Column("digest", Text),  # of the request, to tell a repeat from another use of the idempotency key
     Column("custom_id", Text),
-    Column("file_id", Text),  # the input is in this file at `input_offset`. Null: in `job_inputs`
+    Column(
+        "file_id", Text
+    ),  # a line is in this file at `input_offset`; a job is in `job_inputs`, and may name one
     Column("input_offset", BigInteger),
     Column("input_bytes", BigInteger, nullable=False),
     Column("status", Text, nullable=False),

@@ -69,7 +69,7 @@ class Meter:
     @asynccontextmanager
     async def run(self, task: Task, caller: Caller, terms: Terms = LIVE) -> AsyncIterator[Stream]:
         """Jobs and batch lines spend the budget, but take neither a slot nor a share of the rate."""
-        key = await self.check(caller, task.model)
+        key = await self.check(caller, task.model or None)  # dispatch chooses among those that it may use
         slots = int(terms.lane == "live")
         if slots:
             self._check_slots(key)
@@ -111,7 +111,7 @@ class Meter:
         return key
 
     def _spent(self, key_id: str) -> int:
-        under_way = (_prompt_tokens(each) + sum(each.shares.values()) for each in self._streams[key_id])
+        under_way = (each.prompt_tokens + sum(each.shares.values()) for each in self._streams[key_id])
         return self._ledger.spent(key_id) + sum(under_way)
 
     def _check_slots(self, key: Key) -> None:
@@ -130,7 +130,7 @@ class Meter:
         minute = int(time.time()) // 60 * 60
         account = Account(minute, caller.key_id, caller.user or "", _model_id(stream), first.worker)
         names = {each.worker: _storable(each.status.name) for each in (first, stream.worker)}
-        self._ledger.add(account, Amounts(names[first.worker], 1, _prompt_tokens(stream)))
+        self._ledger.add(account, Amounts(names[first.worker], 1, stream.prompt_tokens))
         for worker, tokens in stream.shares.items():
             share = Amounts(names.get(worker, ""), completion_tokens=tokens)
             self._ledger.add(account._replace(worker_id=worker), share)
@@ -163,10 +163,6 @@ class Meter:
                     return
                 log.warning("Waiting to write the last usage. %s", error)
                 await asyncio.sleep(self._interval)
-
-
-def _prompt_tokens(stream: Stream) -> int:
-    return sum(map(len, stream.accepted.prompts))
 
 
 def _model_id(stream: Stream) -> str:

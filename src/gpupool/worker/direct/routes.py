@@ -11,21 +11,15 @@ from gpupool.api import create_app
 from gpupool.api.auth import CurrentCaller
 from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
-from gpupool.api.generation import Generation
 from gpupool.api.openapi import request_body
 from gpupool.api.reply import while_connected
 from gpupool.api.service import Caller
 from gpupool.protocol.events import ErrorCode, Failed, TaskError
 from gpupool.protocol.frames import Status
-from gpupool.protocol.job_kinds import JOB_KINDS, job_type
-from gpupool.protocol.jobs import (
-    DEFAULT_TIMEOUT_SECONDS,
-    LLMResult,
-    llm_result,
-    llm_task,
-)
+from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type
 from gpupool.protocol.limits import Limits
-from gpupool.protocol.tasks import Task
+from gpupool.protocol.orders import JobKind, Order
+from gpupool.protocol.task_types import media_bytes
 from gpupool.protocol.tickets import (
     Activity,
     Card,
@@ -68,15 +62,15 @@ def direct_app(service: DirectService, offered: list[str], limits: Limits) -> Fa
     async def inference(request: Request, caller: CurrentCaller) -> Response:
         """Runs one job at once. It is not stored, and ends if its client hangs up."""
         body = await read_json(request, InferenceRequest, limits)
-        if job_type(body.type) not in types:
-            raise TaskError(
-                "invalid_request", f"This worker's owner does not offer {body.type} jobs.", "type"
-            )
-        default = _only_model(service, caller) if body.params.get("model") is None else None
-        task = llm_task(body.params, uuid4().hex, caller.key_id, limits, default)
-        seconds = body.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+        if (kind := job_type(body.type)) not in types:
+            raise TaskError("invalid_request", f"This worker's owner does not offer {kind} jobs.", "type")
+        default = service.only_model(kind, caller) if body.params.get("model") is None else None
+        order = job_order(kind, body.params, uuid4().hex, caller.key_id, limits, default)
+        if order.file_id:
+            raise TaskError("invalid_request", "Only the server has files. Send the job there.", "file_id")
+        seconds = body.timeout_seconds or JOB_KINDS[kind].default_timeout(media_bytes(order.task))
         began = time.monotonic()
-        outcome = await while_connected(request, _outcome(service, task, caller, seconds))
+        outcome = await while_connected(request, _outcome(service, JOB_KINDS[kind], order, caller, seconds))
         elapsed = round(1000 * (time.monotonic() - began))
         if isinstance(outcome, Failed):
             return json_response(InferenceReply(False, None, outcome.message, outcome.code, elapsed))
@@ -85,25 +79,19 @@ def direct_app(service: DirectService, offered: list[str], limits: Limits) -> Fa
     return app
 
 
-async def _outcome(service: DirectService, task: Task, caller: Caller, seconds: float) -> LLMResult | Failed:
+async def _outcome(
+    service: DirectService, kind: JobKind, order: Order, caller: Caller, seconds: float
+) -> object:
+    """The job's result, or a `Failed`."""
     try:
-        async with asyncio.timeout(seconds), service.run(task, caller) as stream:
-            return llm_result(stream.accepted, [each async for each in Generation(task, stream).outputs()])
+        async with asyncio.timeout(seconds), service.run(order.task, caller) as stream:
+            return kind.result(order, stream.accepted, [output async for output in stream])
     except TimeoutError:
         return Failed("timeout", f"The job did not end in {seconds:g} s. Raise timeout_seconds.")
     except TaskError as error:
         if error.failure.code not in _VERDICTS:
             raise
         return error.failure
-
-
-def _only_model(service: DirectService, caller: Caller) -> str:
-    names = [model.names[0] for model in service.usable(caller)]
-    if not names:
-        raise TaskError("unavailable", "This worker has no model for this key now. Ask the server.")
-    if len(names) > 1:
-        raise TaskError("invalid_request", f"Name a `model` in the params: {', '.join(names)}.", "model")
-    return names[0]
 
 
 def _gpus(status: Status) -> GPUInfo:

@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from gpupool.api.service import Caller, CredentialError, ModelCard
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import ModelStatus
+from gpupool.protocol.media import ModelType
+from gpupool.protocol.task_types import check_type, needed_type, serves
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.tickets import TICKET_PREFIX, TicketError, read_ticket, usable_models
 from gpupool.protocol.timing import Timing
@@ -47,6 +49,18 @@ class DirectService:
     def usable(self, caller: Caller) -> list[ModelStatus]:
         return usable_models(self.worker.status(), caller.models)
 
+    def only_model(self, needed: ModelType, caller: Caller) -> str:
+        """For a request that names none."""
+        able = [model for model in self.usable(caller) if serves(model.type, needed)]
+        names = [model.names[0] for model in [each for each in able if each.type == needed] or able]
+        if not names:
+            raise TaskError(
+                "unavailable", f"This worker has no {needed} model for this key now. Ask the server."
+            )
+        if len(names) > 1:
+            raise TaskError("invalid_request", f"Name a `model`: {', '.join(names)}.", "model")
+        return names[0]
+
     async def models(self, caller: Caller) -> Sequence[ModelCard]:
         cards = {
             name.casefold(): ModelCard(name, self._started, model.info.context)
@@ -59,7 +73,11 @@ class DirectService:
     @asynccontextmanager
     async def run(self, task: Task, caller: Caller) -> AsyncIterator[DirectStream]:
         desk = self.worker.desk
-        task = replace(task, model=await desk.wait_for(self._permitted(task.model, caller)))
+        needed = needed_type(task)
+        name = self._permitted(task.model or self.only_model(needed, caller), caller)
+        for model in self._called(name, caller):
+            check_type(name, model.type, needed)
+        task = replace(task, model=await desk.wait_for(name))
         cancel = partial(desk.cancel, task.id, task.attempt)
         stream = DirectStream(
             task, self.worker.status().name, self._timing.beats(self._timing.unread), cancel
@@ -84,8 +102,10 @@ class DirectService:
         """Settled before the desk hears of it, since asking for a model can put out another."""
         if caller.models is None or name.casefold() in caller.models:
             return name
-        for model in self.usable(caller):
-            if name.casefold() in map(str.casefold, model.names):
-                return model.names[0]
+        for model in self._called(name, caller):
+            return model.names[0]
         message = f"This key may not use the model {name[:200]!r}. GET /v1/models lists those that it may."
         raise TaskError("forbidden", message, "model")
+
+    def _called(self, name: str, caller: Caller) -> list[ModelStatus]:
+        return [model for model in self.usable(caller) if name.casefold() in map(str.casefold, model.names)]
