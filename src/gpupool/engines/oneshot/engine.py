@@ -23,7 +23,7 @@ from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
 from gpupool.protocol.tasks import Task
-from gpupool.runtime.device import CPU, memory_errors, pick_device, return_memory
+from gpupool.runtime.device import CPU, free_bytes, memory_errors, pick_device, return_memory
 from gpupool.runtime.options import LoadOptions
 
 K = TypeVar("K", bound=EngineConfig)
@@ -37,6 +37,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
 
     job_type: ClassVar[ModelType]
     keys_type: type[K]
+    offloads: ClassVar[bool] = False  # whether it can keep in RAM the weights that do not fit a card
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         super().__init__(config)
@@ -56,7 +57,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
             device = pick_device(LoadOptions(device_id=self.keys.device_id))
             try:
                 with memory_errors():
-                    model = self._load(self._fetch(), device)
+                    model = self._load(self._fetch(device), device)
             except torch.OutOfMemoryError as error:
                 raise ModelError(_TOO_LARGE) from error
             loop = TaskLoop(lambda runs: self._step(model, runs), model.max_batch, self._stopped.set)
@@ -114,14 +115,25 @@ class OneShotEngine(BaseEngine, Generic[K]):
         dtype: torch.dtype = getattr(torch, self.keys.dtype)
         return dtype
 
-    def _fetch(self) -> Path:
+    def _room(self, device: torch.device, workspace: int = 0) -> int:
+        """The bytes that weights may take there, within the owner's cap."""
+        free = free_bytes(device) - workspace
+        return min(free, gigabytes(self.keys.max_memory_gb) or free)
+
+    def _fetch(self, device: torch.device) -> Path:
         keys, ledger = self.keys, self.keys.storage_ledger
+        room = self._room(device)
+        if self.offloads and keys.enable_cpu_offload and device.type == "cuda":
+            room += free_bytes(CPU)
+        if self._dtype(device) in (torch.bfloat16, torch.float16):
+            room *= 2  # the files may hold float32
         return fetch_model(
             self.config["model_id"],
             revision=keys.revision,
             cache_dir=keys.models_dir,
-            allow_pickle=True,  # the owner named this model, and torch reads only weights from it
+            allow_pickle=not keys.pool_model,  # torch reads only weights from it
             allow_code=keys.trust_remote_code,
+            max_weight_bytes=room,
             storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
         )
 

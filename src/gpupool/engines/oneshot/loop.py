@@ -3,13 +3,15 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from itertools import islice
-from typing import Generic
+from typing import Generic, get_args
 
 from gpupool.engines.base import EventSink
 from gpupool.engines.failures import UNLOADED, breakdown, failure_of
 from gpupool.engines.oneshot.model import Cancelled, Run, T
 from gpupool.protocol.events import Accepted, Failed
+from gpupool.protocol.lanes import Lane
+
+_URGENCY = get_args(Lane)
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,8 @@ class TaskLoop(Generic[T]):
         with self._changed:
             self._runs = {name: run for name, run in self._runs.items() if not run.over}
             self._changed.wait_for(lambda: self._runs or self._refusal)
-            return list(islice(self._runs.values(), self._max_batch))
+            runs = sorted(self._runs.values(), key=lambda run: _URGENCY.index(run.task.lane))
+        return runs[: self._max_batch]
 
     def _advance(self, runs: Sequence[Run[T]]) -> None:
         try:

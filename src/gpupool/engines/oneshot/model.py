@@ -61,7 +61,7 @@ class OneShotModel(ABC, Generic[T]):
 
     @abstractmethod
     def step(self, runs: Sequence[Run[T]]) -> None:
-        """Work on the oldest tasks, and `finish` those that are done. The rest come again.
+        """Work on these tasks, the most urgent first, and `finish` those that are done. The rest come again.
 
         If it raises, each of the tasks is stepped alone, so it must leave them in a state to go on from.
         """
