@@ -120,7 +120,9 @@ def test_a_worker_whose_url_is_unfit_is_passed_over():
         return Presence(url, "link", 0, status)
 
     workers = [worker(url) for url in ("javascript:void(0)", "http://a.test/\r\nX: y", "https://a.test")]
-    assert [each.worker for each, *_ in _offers(workers, Caller("key"), None, True)] == ["https://a.test"]
+    assert [each.worker for each, *_ in _offers(workers, Caller("key"), None, "llm", True)] == [
+        "https://a.test"
+    ]
 
 
 def test_a_direct_answer_equals_the_servers_and_shares_only_its_keys_cache(tmp_path, smol):

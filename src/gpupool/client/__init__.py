@@ -11,6 +11,8 @@ from gpupool.client.errors import (
 )
 from gpupool.errors import GpupoolError
 from gpupool.protocol.batches import Batch, ResultLine
+from gpupool.protocol.embeddings import EmbeddingResult, RerankResult
+from gpupool.protocol.images import ImageResult
 from gpupool.protocol.jobs import Job, LLMResult
 
 __all__ = [
@@ -18,12 +20,15 @@ __all__ = [
     "BadBatchError",
     "Batch",
     "Client",
+    "EmbeddingResult",
     "GpupoolError",
+    "ImageResult",
     "Job",
     "JobFailedError",
     "LLMResult",
     "RefusedError",
     "RequestError",
+    "RerankResult",
     "ResultLine",
     "UnreachableError",
     "WaitTimeoutError",

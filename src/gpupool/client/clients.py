@@ -6,15 +6,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from gpupool.client.admin import AdminCalls
 from gpupool.client.base import Options
-from gpupool.client.batches import BatchCalls
-from gpupool.client.jobs import JobCalls
+from gpupool.client.media import MediaCalls
 from gpupool.client.wire import BlockingWire, finish
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(JobCalls, BatchCalls, AdminCalls):
+class AsyncClient(MediaCalls, AdminCalls):
     """A pool's client for asyncio. Use it in `async with`, or `close` it."""
 
     async def __aenter__(self) -> Self:
@@ -52,6 +51,9 @@ class Client:
     request = _blocking(AsyncClient.request)
 
     chat = _blocking(AsyncClient.chat)
+    embed = _blocking(AsyncClient.embed)
+    rerank = _blocking(AsyncClient.rerank)
+    generate_image = _blocking(AsyncClient.generate_image)
     run = _blocking(AsyncClient.run)
     submit = _blocking(AsyncClient.submit)
     get = _blocking(AsyncClient.get)

@@ -121,6 +121,7 @@ def usable_models(status: Status, allowed: frozenset[str] | None) -> list[ModelS
         model
         for model in status.models
         if model.state != "failed"
+        and model.layers is None  # only the server knows who else is in a ring, and whom a key trusts
         and (allowed is None or allowed & {name.casefold() for name in model.names})
     ]
 

@@ -47,7 +47,8 @@ class Attempt:
         self.id: AttemptId = (task.id, task.attempt)
         self.task = task
         self.offer = offer
-        self.worker = offer.worker  # this and the next two are as they were at the start
+        self.worker = offer.worker  # this and the next three are as they were at the start
+        self.route = offer.route
         self.context = offer.context
         self.fingerprint = offer.model.info.fingerprint if offer.model.info else None
         self.settled = False  # the worker has forgotten it, or has been told to for long enough

@@ -64,7 +64,7 @@ class Stream:
 
     @property
     def route(self) -> tuple[str, ...]:
-        return (self.worker.status.name,)
+        return self._attempt.route
 
     @property
     def model(self) -> str:

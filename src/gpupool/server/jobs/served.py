@@ -8,8 +8,10 @@ from sqlalchemy import Connection, select
 
 from gpupool.api.service import Caller
 from gpupool.protocol.events import TaskError
+from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.decoding import invalid
+from gpupool.protocol.pool_models import ModelView
 from gpupool.protocol.task_types import check_type, serves
 from gpupool.server.dispatch import Dispatcher
 from gpupool.server.jobs.tables import served_models
@@ -63,13 +65,17 @@ class ServedModels:
 
     def _offered(self, *, guests: bool = True) -> dict[str, _Served]:
         """Each id and alias, with the model that it stands for."""
-        online = (offer for offer in self._dispatcher.pool.offers() if offer.worker.online)
-        models = (offer.model for offer in online if guests or not offer.worker.guest)
+        pool = self._dispatcher.pool
+        online = (offer for offer in pool.offers() if offer.worker.online)
+        held = (offer.model for offer in online if guests or not offer.guest)
+        models: list[ModelStatus | ModelView] = [
+            *(model for model in held if model.state != "failed" or model.info),
+            *(model for model in pool.catalogue.models if model.added_at),
+        ]
         return {
             name: _Served(model.model, model.type)
             for model in models
-            if (model.state != "failed" or model.info)
-            and all(name.isprintable() and len(name) <= _LONGEST_NAME for name in model.names)
+            if all(name.isprintable() and len(name) <= _LONGEST_NAME for name in model.names)
             for name in model.names
         }
 
