@@ -8,6 +8,7 @@ from fastapi import FastAPI, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gpupool.api.anthropic.routes import anthropic_routes
 from gpupool.api.auth import RequireCredential
 from gpupool.api.errors import HANDLERS, json_response
 from gpupool.api.openai.routes import openai_routes
@@ -29,6 +30,7 @@ def create_app(
     )
     app.add_middleware(RequireCredential, service=service)
     app.include_router(openai_routes(service, limits or Limits()))
+    app.include_router(anthropic_routes(service, limits or Limits()))
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")

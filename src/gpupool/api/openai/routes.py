@@ -12,6 +12,7 @@ from gpupool.api.openai.chat import ChatFormat
 from gpupool.api.openai.completions import CompletionFormat
 from gpupool.api.openai.embeddings import embedding_routes
 from gpupool.api.openai.images import image_routes
+from gpupool.api.openai.responses import ResponsesFormat
 from gpupool.api.openapi import request_body
 from gpupool.api.reply import GenerationReply
 from gpupool.api.service import ModelCard, TaskService
@@ -19,6 +20,7 @@ from gpupool.protocol.events import TaskError
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.chat import ChatRequest
 from gpupool.protocol.openai.completions import CompletionRequest
+from gpupool.protocol.openai.responses import ResponsesRequest
 
 
 def openai_routes(service: TaskService, limits: Limits) -> APIRouter:
@@ -38,6 +40,13 @@ def openai_routes(service: TaskService, limits: Limits) -> APIRouter:
         body = await read_json(request, CompletionRequest, limits)
         task = body.to_task(uuid4().hex, caller.key_id, limits)
         form = partial(CompletionFormat, include_usage=body.include_usage)
+        return GenerationReply(service, with_user(caller, body.user), task, form, streamed=bool(body.stream))
+
+    @router.post("/responses", openapi_extra=request_body(ResponsesRequest))
+    async def create_response(request: Request, caller: CurrentCaller) -> Response:
+        body = await read_json(request, ResponsesRequest, limits)
+        task = body.to_task(uuid4().hex, caller.key_id, limits)
+        form = partial(ResponsesFormat, request=body)
         return GenerationReply(service, with_user(caller, body.user), task, form, streamed=bool(body.stream))
 
     @router.get("/models")
