@@ -27,6 +27,7 @@ async def test_a_reply_with_calls_has_null_content_and_is_valid_input(http, serv
     (choice,) = ChatCompletion.model_validate(body, strict=True).choices
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
     assert choice.message.reasoning == choice.message.reasoning_content == "Let me see"
+    assert body["usage"]["completion_tokens_details"] == {"reasoning_tokens": 2}
     await http.post(PATH, json={"model": MODEL, "messages": [body["choices"][0]["message"]]})
     sent_back = Message("assistant", "", tool_calls=CALLS, reasoning="Let me see")
     assert service.tasks[1].prompts[0].messages == (sent_back,)

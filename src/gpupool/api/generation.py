@@ -1,5 +1,6 @@
 """Follows an accepted task to its end, and counts its tokens. It knows no wire format."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
 
 
 def gather(deltas: Sequence[Delta]) -> Delta:
@@ -39,8 +41,10 @@ class Generation:
         self.task = task
         self.stream = stream
         self.choices = len(task.prompts) * task.n
-        self._generated = 0
-        self._cached: dict[int, int] = {}  # by finished choice
+        self._generated: Counter[int] = Counter()  # by choice, as are the next two
+        self._reasoned: Counter[int] = Counter()  # the tokens up to the last that released reasoning
+        self._cached: dict[int, int] = {}  # once it has finished
+        self._lengths = [len(prompt) for prompt in stream.accepted.prompts]
 
     @property
     def finished(self) -> bool:
@@ -50,9 +54,13 @@ class Generation:
         """Raises `TaskError` unless every choice finishes: half an answer never passes for a whole."""
         async for output in self.stream:
             for delta in output.deltas:
-                self._generated += len(delta.tokens)
+                self._generated[delta.choice] += len(delta.tokens)
+                if delta.reasoning:
+                    self._reasoned[delta.choice] = self._generated[delta.choice]
                 if delta.finish:
                     self._cached[delta.choice] = delta.cached
+                if delta.prompt_tokens:
+                    self._lengths[delta.choice // self.task.n] = delta.prompt_tokens
             yield output
         if not self.finished:
             raise TaskError("unavailable", "The answer broke off before its end. Send the request again.")
@@ -67,9 +75,8 @@ class Generation:
 
     def usage(self) -> Usage:
         """Once finished. A prompt counts once, and as cached only as far as all its choices found it so."""
-        n = self.task.n
-        lengths = [len(prompt) for prompt in self.stream.accepted.prompts]
+        n, lengths = self.task.n, self._lengths
         cached = sum(
             min(length, *(self._cached[p * n + i] for i in range(n))) for p, length in enumerate(lengths)
         )
-        return Usage(sum(lengths), self._generated, cached)
+        return Usage(sum(lengths), self._generated.total(), cached, self._reasoned.total())

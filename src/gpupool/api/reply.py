@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
-from urllib.parse import quote
 
 from fastapi import Request, Response
 from starlette.datastructures import Headers
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gpupool.api.errors import json_response
 from gpupool.api.generation import Generation
-from gpupool.api.service import Caller, TaskService, TaskStream
+from gpupool.api.service import Caller, TaskService, route_header
 from gpupool.protocol.events import Delta, Output, TaskError
 from gpupool.protocol.tasks import GenerateTask
 
@@ -73,7 +72,7 @@ class GenerationReply(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._service.run(self._task, self._caller) as stream:
-            headers = _route_header(stream)
+            headers = route_header(stream)
             generation = Generation(self._task, stream)
             body = self._make_format(generation).whole(await generation.collect())
         await json_response(body, headers=headers)(scope, receive, send)
@@ -84,7 +83,7 @@ class GenerationReply(Response):
             async with self._service.run(self._task, self._caller) as stream:
                 generation = Generation(self._task, stream)
                 form = self._make_format(generation)
-                await events.start(_route_header(stream))
+                await events.start(route_header(stream))
                 await events.write(form.opening())
                 async for output in generation.outputs():
                     await events.write(form.events(output))
@@ -125,10 +124,6 @@ class _EventStream:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._open and self._silent:
                 await self.write(b": keep-alive\n\n")
-
-
-def _route_header(stream: TaskStream) -> dict[str, str]:
-    return {"X-Gpupool-Route": ",".join(quote(name, safe="") for name in stream.route)}
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:

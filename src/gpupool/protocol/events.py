@@ -66,6 +66,7 @@ class Delta(Struct, frozen=True, omit_defaults=True):
     reasoning: str = ""  # it stands before `text`, and `text` before `calls`
     calls: tuple[CallDelta, ...] = ()
     stop_text: str | None = None  # with `finish`: the stop string that ended it
+    prompt_tokens: int = 0  # with `finish`: the prompt's length, from an engine that learns it only then
 
 
 class Output(Struct, frozen=True, omit_defaults=True, tag="output"):

@@ -9,6 +9,7 @@ import msgspec
 
 from gpupool.api.errors import error_body
 from gpupool.api.generation import Generation
+from gpupool.api.service import provenance
 from gpupool.protocol.events import Delta, Output
 
 Json = dict[str, object]
@@ -61,7 +62,7 @@ class Envelope(ABC):
 
     def whole(self, choices: Sequence[Delta]) -> Json:
         body = {"object": self.whole_object, "choices": [self._whole_choice(choice) for choice in choices]}
-        return self._head | body | {"usage": self._usage(), "gpupool": self._provenance()}
+        return self._head | body | self._summary()
 
     def opening(self) -> bytes:
         return b""
@@ -73,10 +74,7 @@ class Envelope(ABC):
     def closing(self) -> bytes:
         if not self._include_usage:
             return _DONE
-        return (
-            _event({**self._head, "choices": [], "usage": self._usage(), "gpupool": self._provenance()})
-            + _DONE
-        )
+        return _event(self._head | {"choices": []} | self._summary()) + _DONE
 
     def failure(self, error: Exception) -> bytes:
         return _event(error_body(error))
@@ -84,18 +82,20 @@ class Envelope(ABC):
     def _chunks(self, choices: list[Json], *, last: bool = False) -> bytes:
         chunks = [{**self._head, "choices": (choice,)} for choice in choices]
         if last and chunks:
-            chunks[-1]["gpupool"] = self._provenance()
+            chunks[-1]["gpupool"] = provenance(self._generation.stream)
         return b"".join(map(_event, chunks))
+
+    def _summary(self) -> Json:
+        return {"usage": self._usage(), "gpupool": provenance(self._generation.stream)}
 
     def _usage(self) -> Json:
         usage = self._generation.usage()
-        return {
+        counts: Json = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-
-    def _provenance(self) -> Json:
-        stream = self._generation.stream
-        return {"route": stream.route, "recoveries": stream.recoveries}
+        if usage.reasoning_tokens:
+            counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+        return counts
