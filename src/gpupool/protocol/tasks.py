@@ -99,7 +99,11 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     tools: Tools | None = None
     schema: str | None = None  # the JSON schema that the answer must follow, as text
     thinking: bool | None = None  # None: as the template has it
-    count_only: bool = False  # end after `Accepted`, with one empty last output, however long the prompt
+    count_only: bool = False  # end after `Accepted`, with no tokens, even past the window
+
+    @property
+    def callable_tools(self) -> Tools | None:
+        return self.tools if self.tools and self.tools.choice != "none" else None
 
 
 Task = GenerateTask | MediaTask

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from gpupool.engines.text.chat import ChatTemplate
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.tasks import Message, ToolCall
+from gpupool.protocol.tasks import Message, Picture, ToolCall
+from tests.engines.text.replies import FAMILIES, WEATHER
 from tests.engines.tiny import sentencepiece
 
 TURN = "[{{ m.role }}]{{ m.content | trim }}"
@@ -104,3 +105,35 @@ def test_a_templates_refusal_is_an_invalid_request(turn, cause):
     with pytest.raises(TaskError, match=cause) as caught:
         template(turn).render([Message("user", "A")])
     assert (caught.value.failure.code, caught.value.failure.param) == ("invalid_request", "messages")
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"no tools"}))
+def test_a_familys_own_template_describes_tools_and_writes_calls(family):
+    prompt = ChatTemplate(sentencepiece(FAMILIES[family])).render(ROUND_TRIP, [WEATHER])
+    assert prompt.startswith('[tools][{"type": "function", "function": {"name": "weather"')
+    assert prompt.endswith("[tool]Rain[reply]")
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_where_a_template_ignores_tools_the_prompt_describes_them_and_shows_calls_as_asked_for(name):
+    prompt = TEMPLATES[name].render([Message("system", "Be brief."), *ROUND_TRIP], [WEATHER])
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    for text in ("Be brief.", WEATHER.description, '"Zürich"', call, "Result of weather: Rain"):
+        assert prompt.count(text) == 1
+
+
+def test_earlier_reasoning_reaches_the_template():
+    messages = [Message("user", "A"), Message("assistant", "C", reasoning="B")]
+    assert template("{{ m.reasoning_content }}{{ m.content }}").render(messages) == "ABC"
+
+
+def test_pictures_keep_their_places_through_reshaping_for_a_template_that_takes_only_parts():
+    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+    messages = [
+        Message("system", "S"),
+        Message("user", "ab", pictures=(Picture(b"1", 1), Picture(b"2", 2))),
+        Message("tool", "c", pictures=(Picture(b"3", 0),)),
+    ]
+    only_users = template("{% if m.role == 'user' %}[user]" + parts + "{% endif %}")
+    assert only_users.render(messages) == "[user]S\n\na<image>b<image>[user]Result of the tool: <image>c"
+    assert only_users.render([Message("user", "a")]) == "[user]a"

@@ -2,15 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.detokenizer import Detokenizer
-from gpupool.engines.text.stops import StopStrings
-from gpupool.protocol.events import Accepted, Delta, FinishReason, Logprob
+from gpupool.engines.text.dialects import HERMES
+from gpupool.engines.text.guide import Guide, Rules
+from gpupool.engines.text.reply import ReplyForm, ReplyReader
+from gpupool.engines.text.tokenizer import Tokenizer
+from gpupool.protocol.events import Accepted, Delta, FinishReason, Logprob, TaskError
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, TokenPrompt
 from gpupool.runtime.request import Progress, Request, SamplingParams, TokenScore
 
 _request_ids = itertools.count()
+_PROMPT_TAIL = 16  # tokens, enough to hold the marker that opens thinking
 
 
 class Choice:
@@ -27,6 +32,15 @@ class Choice:
         assert sampling.seed is not None
         generated = task.generated.get(index, ())
         self._owes_echo = task.echo and not generated
+        # A reply in a chat opens a new text.
+        is_reply = isinstance(prompt, ChatPrompt) or (isinstance(prompt, TokenPrompt) and prompt.chat)
+        form = _reply_form(task, ids, tokenizer) if is_reply else ReplyForm(schema=task.schema)
+        if form.bound and not model.stop_tokens:
+            raise TaskError(
+                "invalid_request", f"{model.name} has no end token, so it cannot follow a schema."
+            )
+        rules = Rules(form, tokenizer.matchers)
+        self._guide = Guide(rules, model.vocabulary, model.stop_tokens) if rules.bind else None
         self.request = Request(
             id=next(_request_ids),
             prompt=ids,
@@ -42,61 +56,72 @@ class Choice:
                 repetition_penalty=sampling.repetition_penalty,
                 logit_bias=sampling.logit_bias,
             ),
-            stop_tokens=frozenset() if sampling.ignore_eos else model.stop_tokens,
+            stop_tokens=frozenset() if sampling.ignore_eos and not form.bound else model.stop_tokens,
             choice=index % task.n,
             generated=generated,
             cache_salt=task.cache_salt,
             background=task.lane == "batch",
             logprobs=task.logprobs,
             score_prompt=self._owes_echo and task.logprobs is not None,
+            mask=self._guide,
         )
 
-        # A reply in a chat opens a new text.
-        is_reply = isinstance(prompt, ChatPrompt) or (isinstance(prompt, TokenPrompt) and prompt.chat)
-        self._text = Detokenizer(tokenizer, after=() if is_reply else ids)
-        self._stops = StopStrings(sampling.stop)
-        self._length = 0
+        self._text = Detokenizer(tokenizer, after=() if is_reply else ids, show_markers=form != ReplyForm())
+        self._reply = ReplyReader(form, sampling.stop, f"{task.id}/{index}", rules.conforms)
+        self._tokens: list[int] = []
         self.finish: FinishReason | None = None
         for token in generated:
             if self.finish is None:
                 self._take(token)
-        if self.request.max_tokens == 0 and index in task.generated:
+        self._reply.release()
+        if task.count_only or (self.request.max_tokens == 0 and index in task.generated):
             self.finish = "length"
+        self._prepare_mask()
 
     def advance(self, progress: Progress) -> list[Delta]:
         deltas = [self._echo(progress.prompt_scores)] if self._owes_echo else []
         self._owes_echo = False
-        text = ""
-        tokens: list[int] = []
+        start = len(self._tokens)
         logprobs: list[Logprob] = []
         for position, token in enumerate(progress.tokens):
             if progress.scores:
                 logprobs.append(_logprob(self._text, token, progress.scores[position]))
-            tokens.append(token)
-            text += self._take(token)
+            self._take(token)
             if self.finish:
                 break
         if progress.finish and not self.finish:
-            text += self._end(progress.finish)
-        if tokens or self.finish:
-            cached = progress.cached if self.finish else 0
-            deltas.append(Delta(self.index, tuple(tokens), text, tuple(logprobs), self.finish, cached))
+            self._end(progress.finish)
+        self._prepare_mask()
+        if (tokens := tuple(self._tokens[start:])) or self.finish:
+            reasoning, text, calls = self._reply.release()
+            cached, stop = progress.cached if self.finish else 0, self._reply.stops.match
+            deltas.append(
+                Delta(self.index, tokens, text, tuple(logprobs), self.finish, cached, reasoning, calls, stop)
+            )
         return deltas
 
-    def _take(self, token: int) -> str:
-        self._length += 1
-        if token in self.request.stop_tokens:
-            return self._end("stop")
-        text = self._stops.push(self._text.push(token))
-        if self._stops.matched or self._length >= self.request.max_tokens:
-            text += self._end("length")
-        return text
+    def _prepare_mask(self) -> None:
+        """The next step has been launched, so a card or a ring works meanwhile."""
+        if self._guide and not self.finish:
+            self._guide.prepare(self._tokens)
 
-    def _end(self, reason: FinishReason) -> str:
-        """Whatever was held back. A stop string outranks `reason`."""
-        text = self._stops.push(self._text.flush()) + self._stops.flush()
-        self.finish = "stop" if self._stops.matched else reason
-        return text
+    def _take(self, token: int) -> None:
+        self._tokens.append(token)
+        if token in self.request.stop_tokens:
+            self._end("stop")
+            return
+        self._reply.push(self._text.push(token))
+        if self._reply.stops.matched or len(self._tokens) >= self.request.max_tokens:
+            self._end("length")
+
+    def _end(self, reason: FinishReason) -> None:
+        """A stop string outranks `reason`."""
+        self._reply.push(self._text.flush())
+        self._reply.end()
+        if reason == "length" and not self._reply.stops.matched:
+            self.finish = "length"
+        else:
+            self.finish = "tool_calls" if self._reply.call_count else "stop"
 
     def _echo(self, scores: Sequence[TokenScore]) -> Delta:
         tokenizer, ids = self._tokenizer, self.request.prompt
@@ -112,6 +137,22 @@ class Choice:
             # The tokenizer's own BOS is no part of the text, and must not shift its offsets.
             pieces[0], logprobs[:1] = "", [Logprob(b"", None)] if logprobs else []
         return Delta(self.index, text=written or "".join(pieces), logprobs=tuple(logprobs))
+
+
+def _reply_form(task: GenerateTask, prompt: Sequence[int], tokenizer: Tokenizer) -> ReplyForm:
+    """Read from the prompt's ids, which are all that a resumed task has."""
+    template, tools = tokenizer.template, task.callable_tools
+    dialect = (template and template.dialect) or HERMES
+    thinking, thinks = template.thinking if template else None, False
+    if thinking:
+        ending = b"".join(map(tokenizer.spell, prompt[-_PROMPT_TAIL:])).rstrip()
+        thinks = ending.endswith(thinking.start.encode())
+        if ending.endswith(thinking.end.encode()):
+            thinking = None
+    form = ReplyForm(thinking, thinks, tools, dialect, task.schema)
+    if form.bound and task.thinking is False and not thinks:
+        form = replace(form, thinking=None)
+    return replace(form, dialect=dialect.flagged()) if form.bound and not form.must_call else form
 
 
 def _logprob(stream: Detokenizer, token: int, score: TokenScore | None) -> Logprob:

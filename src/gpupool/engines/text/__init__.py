@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates, streamed decoding and stop strings."""
+"""Between text and token ids: the tokenizer, chat templates, grammars, and reading a reply as it streams."""

@@ -1,18 +1,18 @@
 """Renders a conversation with the model's own template, reshaping it until the template drops nothing."""
 
-import itertools
+import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 from transformers import PreTrainedTokenizerBase
 
+from gpupool.engines.text.dialects import find_dialect, find_thinking
+from gpupool.engines.text.shapes import Conversation, Shape, describe, shapes
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.tasks import Message, ToolCall
-
-Conversation = Sequence[Message]
+from gpupool.protocol.tasks import Message, Picture, Tool, ToolCall
 
 _MARKER = re.compile(r"marker\d+x")
 
@@ -20,23 +20,30 @@ _MARKER = re.compile(r"marker\d+x")
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
+        source = tokenizer.chat_template
+        if isinstance(source, dict):  # transformers chooses in the same way
+            source = source.get("tool_use") or source.get("default", "")
+        self.dialect = find_dialect(source)
+        self.thinking = find_thinking(source, tokenizer.get_added_vocab())
 
-    def render(self, messages: Conversation) -> str:
+    def render(self, messages: Conversation, tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
         """The prompt that asks for the assistant's next turn.
 
         Templates refuse some shapes of conversation and silently skip parts of others. So each shape is
         first tried with markers in place of its texts, which a template may rightly trim or rewrite.
         """
         refusal = None
-        for shape in _shapes(messages):
+        has_pictures = any(message.pictures for message in messages)
+        for shape in shapes(messages, tools, self.dialect):
             outline, markers = _outline(shape)
-            try:
-                shown = _MARKER.findall(self._apply(outline))
-            except TaskError as error:
-                refusal = error
-                continue
-            if markers.issubset(shown):
-                return self._apply(shape)
+            for in_parts in (has_pictures, not has_pictures):  # vision templates may take no plain string
+                try:
+                    shown = _MARKER.findall(self._apply(outline, thinking, in_parts))
+                except TaskError as error:
+                    refusal = error if in_parts == has_pictures else refusal
+                    continue
+                if markers.issubset(shown):
+                    return self._apply(shape, thinking, in_parts)
         raise refusal or TaskError(
             "invalid_request",
             "The model's chat template would leave out part of this conversation. "
@@ -44,77 +51,58 @@ class ChatTemplate:
             "messages",
         )
 
-    def _apply(self, messages: Conversation) -> str:
-        turns = [_turn(message) for message in messages]
+    def _apply(self, shape: Shape, thinking: bool | None, in_parts: bool) -> str:
+        turns = [self._turn(message, in_parts) for message in shape.messages]
+        extras: dict[str, Any] = (
+            {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        )
+        if shape.tools:
+            extras["tools"] = [{"type": "function", "function": describe(tool)} for tool in shape.tools]
         try:  # transformers renders in Jinja's immutable sandbox
-            return str(self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+            return str(
+                self._tokenizer.apply_chat_template(
+                    turns, add_generation_prompt=True, tokenize=False, **extras
+                )
+            )
         except Exception as error:  # a template is a program, and may raise anything
             cause = " ".join(str(error).split())
             message = f"The model's chat template refused these messages: {cause}"
             raise TaskError("invalid_request", message, "messages") from error
 
+    def _turn(self, message: Message, in_parts: bool) -> dict[str, Any]:
+        calls = [
+            {
+                "id": self._id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": _arguments(call)},
+            }
+            for call in message.tool_calls
+        ]
+        optional = {
+            "name": message.name,
+            "tool_call_id": message.tool_call_id and self._id(message.tool_call_id),
+            "tool_calls": calls,
+            "reasoning_content": message.reasoning,
+        }
+        present = {key: value for key, value in optional.items() if value}
+        content = _parts(message) if in_parts or message.pictures else message.content
+        return {"role": message.role, "content": content, **present}
 
-def _shapes(messages: Conversation) -> Iterator[Conversation]:
-    """Ways to say the same thing, the least changed first."""
-    tried: list[Conversation] = []
-    gathered = _gather_system(messages)
-    for tools in (gathered, _tools_as_text(gathered)):
-        for system in (tools, _system_as_user(tools)):
-            for shape in (system, _alternate(system)):
-                if shape not in tried:
-                    tried.append(shape)
-                    yield shape
-
-
-def _join(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text)
-
-
-def _gather_system(messages: Conversation) -> Conversation:
-    system = [message.content for message in messages if message.role == "system"]
-    rest = [message for message in messages if message.role != "system"]
-    return [Message("system", _join(*system)), *rest] if system else rest
-
-
-def _tools_as_text(messages: Conversation) -> Conversation:
-    names = {call.id: call.name for message in messages for call in message.tool_calls}
-
-    def as_text(message: Message) -> Message:
-        if message.role == "tool":
-            name = names.get(message.tool_call_id or "") or message.name or "the tool"
-            return Message("user", f"Result of {name}: {message.content}")
-        calls = (f"Tool call: {call.name}({call.arguments})" for call in message.tool_calls)
-        return replace(message, content=_join(message.content, *calls), tool_calls=())
-
-    return [as_text(message) for message in messages]
+    def _id(self, call_id: str) -> str:
+        is_short = self.dialect and self.dialect.short_ids
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9] if is_short else call_id
 
 
-def _system_as_user(messages: Conversation) -> Conversation:
-    first, *rest = messages
-    if first.role != "system":
-        return messages
-    if rest and rest[0].role == "user":
-        return [replace(rest[0], content=_join(first.content, rest[0].content)), *rest[1:]]
-    return [Message("user", first.content), *rest]
+def _parts(message: Message) -> list[dict[str, str]]:
+    parts, start = [], 0
+    for picture in message.pictures:
+        parts += [{"type": "text", "text": message.content[start : picture.at]}, {"type": "image"}]
+        start = picture.at
+    parts.append({"type": "text", "text": message.content[start:]})
+    return [part for part in parts if part.get("text") != ""] or parts
 
 
-def _alternate(messages: Conversation) -> Conversation:
-    """The user speaks first, and nobody speaks twice in a row."""
-    turns: list[Message] = []
-    for role, group in itertools.groupby(messages, key=lambda message: message.role):
-        run = list(group)
-        if role == "assistant" and (not turns or turns[-1].role == "system"):
-            turns.append(Message("user", ""))
-        if role == "tool":  # each answers its own call
-            turns += run
-        else:
-            calls = tuple(call for message in run for call in message.tool_calls)
-            content = _join(*(message.content for message in run))
-            turns.append(replace(run[0], content=content, tool_calls=calls))
-    return turns
-
-
-def _outline(messages: Conversation) -> tuple[Conversation, set[str]]:
+def _outline(shape: Shape) -> tuple[Shape, set[str]]:
     """The conversation with a distinct marker for each text, and those markers."""
     markers: set[str] = set()
 
@@ -130,11 +118,17 @@ def _outline(messages: Conversation) -> tuple[Conversation, set[str]]:
             arguments = json.dumps({"value": arguments})
         return ToolCall(call.id, mark(call.name), arguments)
 
-    outline = [
-        replace(message, content=mark(message.content), tool_calls=tuple(map(mark_call, message.tool_calls)))
-        for message in messages
+    messages = [
+        replace(
+            message,
+            content=mark(message.content),
+            tool_calls=tuple(map(mark_call, message.tool_calls)),
+            pictures=(Picture(b"", 0),) * len(message.pictures),
+        )
+        for message in shape.messages
     ]
-    return outline, markers
+    tools = [replace(tool, name=mark(tool.name), description=mark(tool.description)) for tool in shape.tools]
+    return Shape(messages, tools), markers
 
 
 def _arguments(call: ToolCall) -> dict[str, Any] | str:
@@ -144,13 +138,3 @@ def _arguments(call: ToolCall) -> dict[str, Any] | str:
     except (ValueError, RecursionError):
         return call.arguments
     return parsed if isinstance(parsed, dict) else call.arguments
-
-
-def _turn(message: Message) -> dict[str, Any]:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
-        for call in message.tool_calls
-    ]
-    optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-    present = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **present}

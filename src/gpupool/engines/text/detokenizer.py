@@ -13,9 +13,16 @@ class Detokenizer:
     """The text goes on from the tokens in `after`, or else opens anew."""
 
     def __init__(
-        self, tokenizer: Tokenizer, after: Sequence[int] = (), *, show_special: bool = False
+        self,
+        tokenizer: Tokenizer,
+        after: Sequence[int] = (),
+        *,
+        show_special: bool = False,
+        show_markers: bool = False,
     ) -> None:
-        self._show_special = show_special
+        self._shown = (
+            tokenizer.special if show_special else tokenizer.markers if show_markers else frozenset()
+        )
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder(errors="replace")
         self._opening = tokenizer.special.issuperset(after)
@@ -28,7 +35,10 @@ class Detokenizer:
     def push(self, token: int) -> str:
         spelling = self.spell(token)
         if token in self._tokenizer.special:
-            return self._utf8.decode(spelling) if self._show_special else ""
+            if token not in self._shown:
+                return ""
+            self._opening &= token not in self._tokenizer.markers
+            return self._utf8.decode(spelling)
         if self._tokenizer.spell(token):  # an id that only the model has opens nothing
             self._opening = False
         return self._utf8.decode(spelling)

@@ -9,7 +9,11 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.matched = False
+        self.match: str | None = None
+
+    @property
+    def matched(self) -> bool:
+        return self.match is not None
 
     def push(self, piece: str) -> str:
         """The text that is now safe to show. Once `matched`, there is no more."""
@@ -18,8 +22,9 @@ class StopStrings:
         text = self._held + piece
         spans = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if spans:
-            self.matched, self._held = True, ""
-            return text[: min(spans)[1]]
+            end, start = min(spans)
+            self.match, self._held = text[start:end], ""
+            return text[:start]
         safe = next((start for start in range(len(text)) if self._may_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from gpupool.engines.text.chat import ChatTemplate
+from gpupool.engines.text.dialects import MARKERS
+from gpupool.engines.text.matchers import Matchers
 from gpupool.errors import ModelError
 from gpupool.modelspec.files import check_configs, read_object
 
@@ -24,6 +26,7 @@ class Tokenizer:
         self._size = vocabulary[-1][0] + 1 if vocabulary else 0
         added = {token for token, entry in inner.added_tokens_decoder.items() if entry.special}
         self.special = frozenset(added | set(inner.all_special_ids))
+        self.markers = frozenset(token for token, piece in vocabulary if piece in MARKERS)
         self.eos: int | None = inner.eos_token_id
         self.template = ChatTemplate(inner) if inner.chat_template else None
         identity = ascii((vocabulary, sorted(self.special), inner.chat_template))
@@ -35,6 +38,8 @@ class Tokenizer:
         self._spellings: dict[tuple[int, bool], bytes] = {}
         adds_bos = self._encode("a", True)[:1] == [inner.bos_token_id]
         self.added_bos: int | None = inner.bos_token_id if adds_bos else None
+        spellings = [self._spell(token, opening=False) for token in range(self._size)]
+        self.matchers = Matchers(spellings, self.special - self.markers, self.encode)
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
