@@ -129,6 +129,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
             room *= 2  # the files may hold float32
         return fetch_model(
             self.config["model_id"],
+            kind=self.job_type,
             revision=keys.revision,
             cache_dir=keys.models_dir,
             allow_pickle=not keys.pool_model,  # torch reads only weights from it
