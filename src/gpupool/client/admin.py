@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TypedDict, Unpack
 
 from gpupool.client.base import Base
 from gpupool.client.session import segment
@@ -17,7 +18,30 @@ from gpupool.protocol.keys import (
     NewKey,
     UsageRow,
 )
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.pool import RegionQueue, WorkerView
+from gpupool.protocol.pool_models import (
+    MODELS_PATH,
+    PLAN_PATH,
+    UNLOAD_PATH,
+    ModelName,
+    ModelRequest,
+    ModelView,
+    PlanView,
+)
+
+_READING_SECONDS = 3600  # the server takes the checksums of a folder's files before it answers
+
+
+class ModelOptions(TypedDict, total=False):
+    """As the flags of `gpupool model add`."""
+
+    alias: str | None
+    type: ModelType | None
+    revision: str | None
+    quantization: str | None
+    context: int | None
+    keep_loaded: bool
 
 
 class AdminCalls(Base):
@@ -64,6 +88,29 @@ class AdminCalls(Base):
     async def revoke_worker(self, worker_id: str) -> Enrolled:
         """Put a machine out of the pool."""
         return await self._server.request("DELETE", f"/api/v1/workers/{segment(worker_id)}", Enrolled)
+
+    async def add_model(self, model: str, **options: Unpack[ModelOptions]) -> PlanView:
+        """Place a hub's model, or a folder on the server, on the workers. Adding it again changes it."""
+        request = ModelRequest(model, **options)
+        return await self._server.request(
+            "POST", MODELS_PATH, PlanView, body=request, seconds=_READING_SECONDS
+        )
+
+    async def plan_model(self, model: str, **options: Unpack[ModelOptions]) -> PlanView:
+        """Where `add_model` would place it, and how fast it would run."""
+        request = ModelRequest(model, **options)
+        return await self._server.request("POST", PLAN_PATH, PlanView, body=request, seconds=_READING_SECONDS)
+
+    async def pool_models(self) -> list[ModelView]:
+        """The models that were added or split by hand, with their parts, rings and gaps."""
+        return await self._server.request("GET", MODELS_PATH, list[ModelView])
+
+    async def unload_model(self, model: str) -> ModelName:
+        """Free its memory once its requests have ended. The next request loads it again."""
+        return await self._server.request("POST", UNLOAD_PATH, ModelName, body=ModelName(model))
+
+    async def remove_model(self, model: str) -> ModelName:
+        return await self._server.request("DELETE", MODELS_PATH, ModelName, query={"model": model})
 
     async def usage(
         self,

@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from gpupool.protocol.frames import Hardware
+from gpupool.protocol.media import ModelType
+from gpupool.protocol.rings import BlockRange
 
 
 class EngineView(Struct, frozen=True):
@@ -22,6 +24,8 @@ class EngineView(Struct, frozen=True):
     running_tasks: int
     tokens_per_second: float | None  # of one answer that has the engine to itself
     prefill_tokens_per_second: float | None
+    type: ModelType = "llm"
+    layers: BlockRange | None = None  # None: the whole model
 
 
 class FailedModel(Struct, frozen=True):

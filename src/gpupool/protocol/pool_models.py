@@ -34,6 +34,10 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     keep_loaded: bool | None = None
 
 
+class ModelName(Struct, frozen=True):
+    model: _Name  # in a request, an alias will do
+
+
 class PartView(Struct, frozen=True):
     """A model, or some of its layers, on a worker."""
 
@@ -77,7 +81,7 @@ class ModelView(Struct, frozen=True, kw_only=True):
     type: ModelType
     state: ModelState
     problem: str | None = None
-    added_at: int | None = None  # Unix seconds. None: it is only pinned
+    added_at: float | None = None  # Unix seconds. None: it is only pinned
     revision: str | None = None
     quantization: str | None = None
     context: int = 0  # tokens. 0: it has none, or that is not known yet

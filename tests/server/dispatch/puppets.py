@@ -20,11 +20,15 @@ PROMPT = (7, 7, 7)
 _ids = itertools.count()
 
 
-def presence(name="w", *, region="here", guest=False, online=True, lending=None, state="ready", **engine):
+def presence(
+    name="w", *, region="here", guest=False, online=True, lending=None, state="ready", status=None, **engine
+):
     info = replace(EngineInfo("M", None, "cpu", "plain", 100, 8, 0, "build"), **engine)
     model = ModelStatus(info.model, info.alias, state, info, "no memory" if state == "failed" else None)
-    status = Status(name, region, (model,), lending or Lending(), boot=f"boot of {name}")
-    return Presence(name, f"link.{name}", 1.0, status, online, guest)
+    said = Status(
+        name, region, (replace(model, **status or {}),), lending or Lending(), boot=f"boot of {name}"
+    )
+    return Presence(name, f"link.{name}", 1.0, said, online, guest)
 
 
 async def settle():

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from gpupool.protocol.lanes import Lane
-from gpupool.protocol.media import ModelType
+from gpupool.protocol.task_types import serves
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.machine import Machine, Offer
 from gpupool.server.dispatch.regions import round_trip
@@ -14,11 +14,6 @@ _BATCH_WEIGHT = 0.25  # of a batch line in the load that other work meets, since
 _TRIPS = 4  # round trips that distance costs an answer: its task, its tokens, and packets sent again
 _MOVE_SECONDS = 1.0  # what a recovery costs, beside the prefill
 _GUESS = Speed(decode=0.02, prefill=0.001)  # until some candidate has been measured
-
-
-def serves(kind: ModelType, needed: ModelType) -> bool:
-    """A vision model also serves plain chat."""
-    return kind == needed or (kind, needed) == ("vision", "llm")
 
 
 def permitted(needs: Needs, offer: Offer) -> bool:

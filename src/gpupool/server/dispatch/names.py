@@ -7,6 +7,7 @@ from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.pool_models import ModelView
+from gpupool.protocol.task_types import serves
 from gpupool.server.dispatch import choice
 from gpupool.server.dispatch.demand import Needs
 from gpupool.server.dispatch.machine import Offer
@@ -29,7 +30,7 @@ def type_of(pool: Pool, needs: Needs) -> ModelType:
 
 def wrong_type(needs: Needs, offers: Collection[Offer], listed: ModelView | None) -> Failed | None:
     types = _types(needs, offers, listed)
-    if any(choice.serves(each, needs.type) for each in types):
+    if any(serves(each, needs.type) for each in types):
         return None
     name = (listed or next(iter(offers)).model).names[0]
     task = "a request with images" if needs.type == "vision" else "this request"
@@ -53,7 +54,7 @@ def only_model(pool: Pool, needs: Needs) -> str:
     ]
     here: list[ModelStatus | ModelView] = [*(each.model for each in offers if each.worker.online), *listed]
     for models in (here, [each.model for each in offers]):
-        usable = [each for each in models if _permitted(needs, each) and choice.serves(each.type, needs.type)]
+        usable = [each for each in models if _permitted(needs, each) and serves(each.type, needs.type)]
         exact = [each for each in usable if each.type == needs.type]
         ids = sorted({each.model.casefold(): each.model for each in exact or usable}.values())
         if ids[1:]:
@@ -80,7 +81,7 @@ def _cards(pool: Pool, needs: Needs) -> Iterator[ModelCard]:
     for model in pool.catalogue.models:
         usable = model.state != "unavailable" and (needs.guests or not model.needs_guests)
         if usable and model.added_at and _permitted(needs, model):
-            yield from (ModelCard(name, model.added_at, model.context) for name in model.names)
+            yield from (ModelCard(name, int(model.added_at), model.context) for name in model.names)
 
 
 def _types(needs: Needs, offers: Collection[Offer], listed: ModelView | None) -> list[ModelType]:

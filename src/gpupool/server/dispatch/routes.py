@@ -8,9 +8,11 @@ from fastapi import APIRouter, Response
 from gpupool.api.auth import AdminCaller
 from gpupool.api.errors import json_response
 from gpupool.protocol.enrolment import Enrolled
+from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.pool import EngineView, FailedModel, LaneCounts, RegionQueue, WorkerView
 from gpupool.server.dispatch.dispatcher import Dispatcher
 from gpupool.server.dispatch.machine import Machine, Offer
+from gpupool.server.dispatch.speed import Speed
 
 Backlog = Sequence[tuple[str | None, str, int]]  # jobs that are not claimed yet: (region, lane, count)
 
@@ -40,8 +42,8 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
     if machine is None:
         return WorkerView(enrolled.id, enrolled.name, "offline", enrolled.region, enrolled.guest)
     status, online = machine.worker.status, machine.worker.online
-    offers = list(machine.offers.values()) if online else []
-    models = [offer.model for offer in offers]
+    models = status.models if online else ()
+    loaded = [each for each in models if each.state == "ready" and each.info]
     return WorkerView(
         id=enrolled.id,
         name=status.name,
@@ -54,28 +56,35 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
         hardware=status.hardware,
         running_tasks=machine.tasks.total(),
         seats=status.lending.seats,
-        loaded_models=[offer.model.model for offer in offers if offer.ready],
+        loaded_models=list(dict.fromkeys(each.model for each in loaded)),
         loading_models=[each.model for each in models if each.state == "loading"],
         idle_models=[each.model for each in models if each.state == "idle"],
         failed_models=[FailedModel(each.model, each.problem) for each in models if each.state == "failed"],
-        engines=[_engine(offer) for offer in offers if offer.ready],
+        engines=[
+            _engine(each, machine.offers.get(each.names[0]) if each.takes_tasks else None) for each in loaded
+        ],
     )
 
 
-def _engine(offer: Offer) -> EngineView:
-    info = offer.model.info
+def _engine(model: ModelStatus, offer: Offer | None) -> EngineView:
+    """A stage has no offer."""
+    info = model.info
     assert info
-    decode, prefill = (round(1 / seconds, 1) if seconds else None for seconds in offer.speed)
+    decode, prefill = (
+        round(1 / seconds, 1) if seconds else None for seconds in (offer.speed if offer else Speed())
+    )
     return EngineView(
-        info.model,
-        info.alias,
+        model.model,
+        model.alias,
         info.device,
         info.kernels,
         info.context,
         info.spilled_bytes,
-        offer.tasks,
+        offer.tasks if offer else 0,
         decode,
         prefill,
+        model.type,
+        info.part.layers if info.part else None,
     )
 
 

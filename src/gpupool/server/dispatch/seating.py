@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.frames import Load
 from gpupool.protocol.lanes import Lane
+from gpupool.protocol.task_types import serves
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import RECONCILER, Bus, InUse
@@ -91,8 +92,8 @@ class Seating:
             return _STARTING if starting else Prospect(names.unknown_model(self._pool, needs))
         if failure := names.wrong_type(needs, offers, listed):
             return Prospect(failure)
-        offers = [offer for offer in offers if choice.serves(offer.model.type, needs.type)]
-        listed = listed if listed and choice.serves(listed.type, needs.type) else None
+        offers = [offer for offer in offers if serves(offer.model.type, needs.type)]
+        listed = listed if listed and serves(listed.type, needs.type) else None
         return expect(needs, offers, listed, self._timing.load_wait)
 
     def reconsider(self, machine: Machine) -> None:

@@ -33,6 +33,8 @@ def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limit
         wanted = await read_json(request, InviteRequest, limits) if has_body else InviteRequest()
         members = {worker.id for worker in await enrolment.workers() if not worker.guest}
         model = _usual_model(worker for worker in pool.workers if worker.worker in members)
+        if any(each.added_at for each in pool.catalogue.models):
+            model = None  # a worker that names a model takes none of the pool's
         guest, expires_at = (
             bool(wanted.guest),
             int(time.time()) + (wanted.expires_in_seconds or INVITE_SECONDS),
@@ -51,11 +53,12 @@ def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limit
 
 
 def _usual_model(workers: Iterable[Presence]) -> str | None:
-    """The hub model that most of them serve."""
+    """The chat model from a hub that most of them serve whole."""
     counts = Counter(
         model.model
         for worker in workers
         for model in worker.status.models
+        if model.type == "llm" and not model.layers
         if model.state != "failed" and _HUB_ID.fullmatch(model.model) and not Path(model.model).exists()
     )
     return max(counts, key=counts.__getitem__, default=None)
