@@ -9,6 +9,8 @@ from gpupool.planning.pool import Host, Stage
 from gpupool.planning.search import cover
 from gpupool.protocol.rings import BlockRange
 
+_SLOWER = 1.2  # a token may take this much longer, for a repair that downloads less
+
 
 def find_gaps(ranges: Iterable[BlockRange], layers: int) -> tuple[BlockRange, ...]:
     """The layers that none of the ranges holds."""
@@ -52,8 +54,27 @@ def mend(costs: Costs, kept: Sequence[Stage], hosts: Sequence[Host]) -> list[Sta
         return None
     for moved in sorted(_selections(movable), key=lambda stages: sum(stage.bytes for stage in stages)):
         if packed := _fill(costs, *without(moved), quick=True):
-            return _fill(costs, *without(moved), quick=False) or packed
+            return _spare_downloads(costs, _fill(costs, *without(moved), quick=False) or packed, kept)
     return None
+
+
+def _spare_downloads(costs: Costs, stages: list[Stage], kept: Sequence[Stage]) -> list[Stage]:
+    """Let hosts trade their new ranges, where more of the layers are then on their disks already."""
+    had, limit = {stage.host: stage.layers for stage in kept}, costs.seconds(stages) * _SLOWER
+
+    def on_disk(stage: Stage) -> int:
+        old, new = had.get(stage.host, BlockRange(0, 0)), stage.layers
+        return max(min(old.end, new.end) - max(old.start, new.start), 0)
+
+    for one, other in combinations([index for index, stage in enumerate(stages) if stage not in kept], 2):
+        traded = list(stages)
+        for giver, taker in ((one, other), (other, one)):
+            layers = stages[giver].layers
+            traded[giver] = costs.stage(costs.hosts[stages[taker].host], layers.start, layers.end)
+        fits = all(traded[index].bytes <= costs.hosts[traded[index].host].free for index in (one, other))
+        if fits and sum(map(on_disk, traded)) > sum(map(on_disk, stages)) and costs.seconds(traded) <= limit:
+            stages = traded
+    return stages
 
 
 def _selections(stages: list[Stage]) -> Iterator[Sequence[Stage]]:

@@ -66,14 +66,14 @@ class _Search:
             while beam:
                 found += (path for path in beam if path.end == self._layers.stop)
                 found = heapq.nsmallest(_FINALISTS, found)
-                longer: dict[tuple[int, int], _Path] = {}
+                longer: dict[tuple[int, int, int], _Path] = {}
                 for path in beam:
                     if (
                         not found
                         or (path.fixed + quickest) * crowding(len(path.order) + 1) < found[0].promise
                     ):
                         for each in self._extend(path):
-                            key = each.used, each.order[-1]
+                            key = each.used, each.order[-1], each.end
                             longer[key] = min(longer.get(key, each), each)
                 beam = heapq.nsmallest(max(width // len(starts), 1), longer.values())
         return [[self._hosts[number] for number in path.order] for path in found]
