@@ -88,10 +88,11 @@ class LLMUsage(Struct, frozen=True):
     cached_tokens: int
 
 
-class LLMResult(Struct, frozen=True):
+class LLMResult(Struct, frozen=True, omit_defaults=True):
     response: str
     finish_reason: FinishReason
     usage: LLMUsage
+    reasoning: str = ""  # what a thinking model wrote before its answer
 
 
 def llm_task(
@@ -113,7 +114,8 @@ def llm_result(accepted: Accepted, outputs: Iterable[Output]) -> LLMResult:
     assert last.finish is not None
     prompt, completion = len(accepted.prompts[0]), sum(len(delta.tokens) for delta in deltas)
     usage = LLMUsage(prompt, completion, prompt + completion, last.cached)
-    return LLMResult("".join(delta.text for delta in deltas), last.finish, usage)
+    text, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
+    return LLMResult(text, last.finish, usage, reasoning)
 
 
 LLM_JOB = JobKind(

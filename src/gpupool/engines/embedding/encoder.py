@@ -19,7 +19,7 @@ from gpupool.protocol.media import MediaResult
 Input = tuple[str, ...]  # a text, or a query and a document
 
 _MEASURED_CHARACTERS = 2**18  # of one request in one step, counted as if each input were the longest
-_HEAD_CHARACTERS = 32  # for each token of the window: a longer text is tokenised only so far
+_HEAD_CHARACTERS = 64  # for each token of the window. A longer text is past it, and is tokenised only so far
 # Tokens in a step, and tokens whose cost is that of starting another pass.
 _ON_CPU, _ON_CARD = (4096, 32), (32_768, 4096)
 _UNCUT: Any = {"text": {"truncation": False, "verbose": False}}
@@ -57,7 +57,7 @@ class Encoder(OneShotModel[T], Generic[T]):
         """Raises `TaskError` for a task that this model cannot do."""
 
     @abstractmethod
-    def _check_length(self, task: T, index: int, tokens: str) -> None:
+    def _check_length(self, task: T, index: int, size: str) -> None:
         """Raises `TaskError` unless that input, which is past the window, may be cut."""
 
     @abstractmethod
@@ -70,18 +70,22 @@ class Encoder(OneShotModel[T], Generic[T]):
     def step(self, runs: Sequence[Run[T]]) -> None:
         for run in runs:
             if run not in self._requests:
-                self._requests[run] = _Request(self._inputs(run.task))
-        self._measure([run for run in runs if self._requests[run].unmeasured])
+                with run.refusable():
+                    self._requests[run] = _Request(self._inputs(run.task))
+        self._measure([run for run in runs if not run.over and self._requests[run].unmeasured])
+        runs = [run for run in runs if not run.over]
         self._encode([request for run in runs if not (request := self._requests[run]).unmeasured])
         for run in runs:
-            request = self._requests[run]
-            if len(request.outputs) < len(request.inputs):
-                run.show_progress()
-                continue
-            rows = torch.stack([request.outputs[index] for index in range(len(request.inputs))])
-            if not rows.isfinite().all():
-                raise TaskError("engine_error", "The model gave NaN or infinity. Set its dtype to float32.")
-            run.finish(self._result(run.task, rows, sum(request.lengths)))
+            with run.refusable():
+                self._report(run, self._requests[run])
+
+    def _report(self, run: Run[T], request: _Request) -> None:
+        if len(request.outputs) < len(request.inputs):
+            return run.show_progress()
+        rows = torch.stack([request.outputs[index] for index in range(len(request.inputs))])
+        if not rows.isfinite().all():
+            raise TaskError("engine_error", "The model gave NaN or infinity. Set its dtype to float32.")
+        run.finish(self._result(run.task, rows, sum(request.lengths)))
 
     def _measure(self, runs: Sequence[Run[T]]) -> None:
         """A request is refused before any of it is encoded. A large one is measured over several steps."""
@@ -94,19 +98,20 @@ class Encoder(OneShotModel[T], Generic[T]):
                 counts[place] = count
         for (run, index), start, count in zip(chosen, heads, counts, strict=True):
             request = self._requests[run]
-            if (partly := start != request.inputs[index]) and not self._overflows(start, head):
-                start, partly = request.inputs[index], False  # it has few tokens for its size
-                [count] = self._count([start])
-            if count > self.context:
-                self._check_length(run.task, index, f"at least {count}" if partly else str(count))
-            elif not count:
-                raise TaskError("invalid_request", f"Text {index} is empty, which this model cannot read.")
+            whole = start == request.inputs[index]
+            with run.refusable():
+                if count > self.context:
+                    self._check_length(
+                        run.task, index, f"{count} tokens" if whole else f"at least {count} tokens"
+                    )
+                elif not whole:
+                    self._check_length(run.task, index, f"over {head} characters")
+                elif not count:
+                    raise TaskError(
+                        "invalid_request", f"Text {index} is empty, which this model cannot read."
+                    )
             request.inputs[index], request.lengths[index] = start, min(count, self.context)
             request.waiting.append(request.unmeasured.popleft())
-
-    def _overflows(self, start: Input, head: int) -> bool:
-        """Whether each text that was cut to `head` characters fills the window by itself."""
-        return min(self._count([(text,) for text in start if len(text) == head])) > self.context
 
     def _count(self, inputs: Sequence[Input]) -> list[int]:
         features = self._preprocess(_as_library(inputs), prompt=self._prompt, processing_kwargs=_UNCUT)

@@ -58,9 +58,9 @@ class Embedder(Encoder[EmbedTask]):
             raise TaskError("invalid_request", message, "dimensions")
         return [(text,) for text in task.texts]
 
-    def _check_length(self, task: EmbedTask, index: int, tokens: str) -> None:
+    def _check_length(self, task: EmbedTask, index: int, size: str) -> None:
         if not task.truncate:
-            raise _too_long(f"Text {index} has {tokens} tokens", self.context, "input")
+            raise _too_long(f"Text {index} has {size}", self.context, "input")
 
     def _forward(self, inputs: list[Any]) -> torch.Tensor:
         return self._model.encode(
@@ -85,9 +85,9 @@ class Reranker(Encoder[RerankTask]):
     def _inputs(self, task: RerankTask) -> list[Input]:
         return [(task.query, document) for document in task.documents]
 
-    def _check_length(self, task: RerankTask, index: int, tokens: str) -> None:
+    def _check_length(self, task: RerankTask, index: int, size: str) -> None:
         if not task.truncate:
-            raise _too_long(f"The query and document {index} have {tokens} tokens", self.context, "documents")
+            raise _too_long(f"The query and document {index} have {size}", self.context, "documents")
 
     def _forward(self, inputs: list[Any]) -> torch.Tensor:
         return self._model.predict(
@@ -112,5 +112,5 @@ def _options(keys: EngineConfig, device: torch.device, dtype: torch.dtype | None
 
 
 def _too_long(subject: str, window: int, param: str) -> TaskError:
-    message = f"{subject}, and the model's window is {window}. Send less, or set `truncate` to true."
+    message = f"{subject}, and the model's window is {window} tokens. Send less, or set `truncate` to true."
     return TaskError("context_length_exceeded", message, param)

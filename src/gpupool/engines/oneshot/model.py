@@ -2,11 +2,12 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from gpupool.engines.base import EventSink
-from gpupool.protocol.events import Accepted, Event, Failed, Output
+from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
 from gpupool.protocol.media import MediaResult, OneShot
 
 T = TypeVar("T", bound=OneShot)
@@ -41,6 +42,14 @@ class Run(Generic[T]):
 
     def finish(self, result: MediaResult) -> None:
         self.emit(Output((), last=True, result=result))
+
+    @contextmanager
+    def refusable(self) -> Iterator[None]:
+        """A `TaskError` inside ends this task, and the step goes on with the others."""
+        try:
+            yield
+        except TaskError as error:
+            self.emit(error.failure)
 
     def emit(self, body: Accepted | Output | Failed) -> None:
         if not self.over:
