@@ -23,6 +23,13 @@ def request_body(schema: type) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": _json(schema)}, _CARRIED: schemas}
 
 
+def form_body(fields: dict[str, Any], *required: str) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads a form with a `file`. `fields` holds the others' schemas."""
+    properties = {"file": {"type": "string", "format": "binary"}, **fields}
+    schema = {"type": "object", "required": ["file", *required], "properties": properties}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
+
+
 def complete_spec(spec: dict[str, Any]) -> dict[str, Any]:
     components = spec.setdefault("components", {})
     components.setdefault("schemas", {}).update(_schemas(ErrorBody))

@@ -84,6 +84,11 @@ class Client:
     workers = _blocking(AsyncClient.workers)
     queue = _blocking(AsyncClient.queue)
     revoke_worker = _blocking(AsyncClient.revoke_worker)
+    add_model = _blocking(AsyncClient.add_model)
+    plan_model = _blocking(AsyncClient.plan_model)
+    pool_models = _blocking(AsyncClient.pool_models)
+    unload_model = _blocking(AsyncClient.unload_model)
+    remove_model = _blocking(AsyncClient.remove_model)
     usage = _blocking(AsyncClient.usage)
     audit_log = _blocking(AsyncClient.audit_log)
 

@@ -112,7 +112,8 @@ def llm_result(accepted: Accepted, outputs: Iterable[Output]) -> LLMResult:
     deltas = [delta for output in outputs for delta in output.deltas]
     last = deltas[-1]
     assert last.finish is not None
-    prompt, completion = len(accepted.prompts[0]), sum(len(delta.tokens) for delta in deltas)
+    prompt = last.prompt_tokens or len(accepted.prompts[0])
+    completion = sum(len(delta.tokens) for delta in deltas)
     usage = LLMUsage(prompt, completion, prompt + completion, last.cached)
     text, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
     return LLMResult(text, last.finish, usage, reasoning)

@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from gpupool.api.auth import CurrentCaller
 from gpupool.api.body import read_json, uploaded
 from gpupool.api.errors import json_response
-from gpupool.api.openapi import request_body
+from gpupool.api.openapi import form_body, request_body
 from gpupool.protocol.batches import BatchRequest
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.server.batches.blobs import disk_errors
@@ -18,12 +18,7 @@ from gpupool.server.jobs.idempotency import IdempotencyKey
 
 _PURPOSES = ("batch", "user_data")
 _HOW = "Send a multipart form with `file` and `purpose`."
-_FORM = {
-    "type": "object",
-    "required": ["file", "purpose"],
-    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": _PURPOSES}},
-}
-_UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+_UPLOAD = form_body({"purpose": {"enum": _PURPOSES}}, "purpose")
 _INERT = {"X-Content-Type-Options": "nosniff"}  # a browser must not take a user's file for a page
 
 

@@ -17,9 +17,9 @@ from gpupool.protocol.media import (
     SpeechTask,
     Transcript,
 )
+from gpupool.server.dispatch.delivered import MOST_TOKENS
 
 _PATCH_PIXELS = 32 * 32  # of a picture, which count as one token
-_MOST_TOKENS = 2**31
 _LONGEST_SIDE = 2**16  # pixels
 
 
@@ -49,7 +49,7 @@ class Awaited:
 
 
 def _answers(task: MediaTask, result: MediaResult | None) -> bool:
-    if isinstance(result, Embeddings | Relevance) and not 0 <= result.tokens < _MOST_TOKENS:
+    if isinstance(result, Embeddings | Relevance) and not 0 <= result.tokens < MOST_TOKENS:
         return False
     if isinstance(task, EmbedTask) and isinstance(result, Embeddings):
         sizes = set(map(len, result.vectors))

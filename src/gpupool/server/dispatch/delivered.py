@@ -9,6 +9,7 @@ from gpupool.protocol.events import Accepted, Delta, Output, TaskError
 from gpupool.protocol.task_types import pictures_in
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, Sampling, TextPrompt, TokenPrompt
 
+MOST_TOKENS = 2**31  # that a worker may claim for a prompt
 MAX_BYTES = 2**26  # of one answer, as its frames hold it. The server keeps it in memory, and a job's in a row
 
 
@@ -34,6 +35,7 @@ class Delivered:
         self._tokens: dict[int, list[int]] = {}  # for each choice that has had a delta
         self._finished: set[int] = set()
         self._bytes = 0
+        self._prompt_tokens = list(map(len, accepted.prompts))  # some engines tell them only at the end
 
     @property
     def begun(self) -> bool:
@@ -41,7 +43,7 @@ class Delivered:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(map(len, self.accepted.prompts))
+        return sum(self._prompt_tokens)
 
     @property
     def full_window(self) -> int:
@@ -56,7 +58,10 @@ class Delivered:
         return min(self.full_window, max(self._longest_prompt, *lengths, 0) + 1)
 
     def is_valid(self, output: Output) -> bool:
-        if not all(0 <= delta.choice < self._choices for delta in output.deltas):
+        if not all(
+            0 <= delta.choice < self._choices and 0 <= delta.prompt_tokens < MOST_TOKENS
+            for delta in output.deltas
+        ):
             return False
         ending = (delta.choice for delta in output.deltas if delta.finish)
         return not output.last or len(self._finished.union(ending)) == self._choices
@@ -84,6 +89,8 @@ class Delivered:
             self._tokens.setdefault(delta.choice, []).extend(delta.tokens)
             if delta.finish:
                 self._finished.add(delta.choice)
+                if delta.prompt_tokens:
+                    self._prompt_tokens[delta.choice // self._task.n] = delta.prompt_tokens
             deltas.append(replace(delta, cached=0) if own_cache and delta.cached else delta)
         last = output.last or len(self._finished) == self._choices
         return Output(tuple(deltas), last) if deltas or last else None
