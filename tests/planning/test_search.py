@@ -1,13 +1,14 @@
 """The planner beside a search of every ring and every division, on seeded pools."""
 
 import random
-from itertools import combinations, pairwise, permutations
+from itertools import permutations
 
 import pytest
 
 from gpupool.modelspec.footprint import Footprint
-from gpupool.planning import Host, Link, Pace, place
+from gpupool.planning import Host, Link, Pace, Stage, place
 from gpupool.planning.costs import Costs, crowding
+from gpupool.protocol.rings import BlockRange
 
 MB = 2**20
 
@@ -41,20 +42,19 @@ def random_pool(seed):
 
 
 def brute_force(model, hosts, links):
-    costs, scores = Costs(model, hosts, links), []
-    fits = {
-        (host.id, start, end): model.need(range(start, end), host.on_card) <= host.free
-        for host in hosts
-        for start, end in combinations(range(model.layers + 1), 2)
-    }
-    for count in range(2, len(hosts) + 1):
-        for cuts in combinations(range(1, model.layers), count - 1):
-            ranges = list(pairwise((0, *cuts, model.layers)))
-            for order in permutations(hosts, count):
-                if all(fits[host.id, *ends] for host, ends in zip(order, ranges, strict=True)):
-                    stages = [costs.stage(host, *ends) for host, ends in zip(order, ranges, strict=True)]
-                    scores.append(costs.seconds(stages) * crowding(count))
-    return min(scores, default=None)
+    costs = Costs(model, hosts, links)
+
+    def scores(stages, start, rest):
+        if start == model.layers:
+            yield costs.seconds(stages) * crowding(len(stages))
+        for host in rest:
+            for end in range(start + 1, model.layers + 1):
+                if model.need(range(start, end), host.on_card) > host.free:
+                    break
+                stage = Stage(host.id, BlockRange(start, end))
+                yield from scores([*stages, stage], end, [each for each in rest if each is not host])
+
+    return min(scores([], 0, hosts), default=None)
 
 
 def assert_sound(model, hosts, plan):

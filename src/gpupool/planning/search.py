@@ -46,6 +46,7 @@ class _Search:
     ) -> None:
         self._costs, self._layers, self._before, self._after = costs, layers, before, after
         self._is_ring = len(layers) == costs.model.layers
+        self._smallest = min(reversed(layers), key=costs.model.layer_bytes.__getitem__)
         mean_read = (costs.read[layers.stop] - costs.read[layers.start]) / len(layers)
         rooms = [(host, self._room(host)) for host in hosts]
         self._hosts = [host for host, room in rooms if room]
@@ -92,7 +93,7 @@ class _Search:
 
     def _room(self, host: Host) -> int:
         first, stop = self._layers.start, self._layers.stop
-        samples = {first, min(max(first, 1), stop - 1), (first + stop) // 2, stop - 1}
+        samples = {first, min(max(first, 1), stop - 1), self._smallest}
         return max(min(self._costs.reach(host, start), stop) - start for start in samples)
 
     def _by_merit(self, hops: list[float]) -> list[int]:
