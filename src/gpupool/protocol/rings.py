@@ -8,29 +8,33 @@ from msgspec import Meta, Struct
 HOP_BYTES = 63 * 1024  # at most. A larger step is cut into several, each of which is one piece on a link
 ECHO_BYTES = 1024 * 1024  # at most
 
+_Layer = Annotated[int, Meta(ge=0, le=10**6)]
+_Name = Annotated[str, Meta(max_length=256)]
+
 
 class BlockRange(Struct, frozen=True, order=True):
     """A half-open range of layers. One from 0 is a head."""
 
-    start: int
-    end: int
+    start: _Layer
+    end: _Layer
 
 
 class Part(Struct, frozen=True):
     """What an engine that holds only some of a model's layers says of them."""
 
     layers: BlockRange
-    of: int  # layers in the model
-    tokens: int  # that its pages hold
-    weights: str  # names the revision, dtype and quantisation. All of a ring must agree
+    of: _Layer  # layers in the model
+    tokens: Annotated[int, Meta(ge=1, le=2**40)]  # that its pages hold
+    weights: _Name  # names the revision, dtype and quantisation. All of a ring must agree
+    seats: Annotated[int, Meta(ge=1)] | None = None  # the owner's limit on sequences, which the worker adds
 
 
 class Peer(Struct, frozen=True):
     """Where a worker listens for hops."""
 
-    host: str
-    port: int
-    pin: str  # of its certificate's key
+    host: _Name
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    pin: _Name  # of its certificate's key
 
 
 class Member(Struct, frozen=True):
@@ -58,8 +62,8 @@ class RingReport(Struct, frozen=True):
 
     epoch: int
     state: Literal["joining", "closed", "broken"]
-    suspect: int | None = None  # of a broken ring: the index of the member to route around
-    problem: str | None = None
+    suspect: _Layer | None = None  # of a broken ring: the index of the member to route around
+    problem: Annotated[str, Meta(max_length=2048)] | None = None
 
 
 class Hop(Struct, frozen=True, tag="hop"):
@@ -93,4 +97,4 @@ class Reach(Struct, frozen=True):
 class Reaches(Struct, frozen=True):
     server: Reach | None = None  # None: not measured yet
     # By worker id, those that it has dialled. None: the peer cannot be reached, so hops to it are relayed.
-    peers: Annotated[dict[str, Reach | None], Meta(max_length=256)] = {}
+    peers: Annotated[dict[_Name, Reach | None], Meta(max_length=256)] = {}

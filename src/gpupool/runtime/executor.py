@@ -21,8 +21,28 @@ class Executor(Protocol):
     def submit(self, step: Step, hidden: torch.Tensor | None = None) -> None:
         """Start a step on its tokens, or on hidden states. It does not wait."""
 
+    def wait(self) -> bool:
+        """Block until the oldest step can be collected. False if something else needs the caller first."""
+
     def collect(self) -> torch.Tensor:
-        """The oldest step's logits, float32 [output rows, vocabulary]. A device may still be writing them."""
+        """The oldest step's logits, float32 [output rows, vocabulary]. A device may still be writing them.
+
+        A step on hidden states gives the last layer's states instead.
+        """
+
+
+def run_shards(shards: Sequence[ModelShard], step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
+    states = shards[0].forward(step, None if hidden is None else hidden.to(shards[0].device))
+    for shard in shards[1:]:
+        states = shard.forward(step, states.to(shard.device))
+    return states
+
+
+def read_out(head: ModelShard, states: torch.Tensor, *, logits: bool) -> torch.Tensor:
+    """What `collect` gives, from the last layer's states at a step's output rows."""
+    if not len(states):
+        return torch.empty(0, 0)
+    return head.logits(states.to(head.device)) if logits else states
 
 
 class LocalExecutor:
@@ -42,15 +62,13 @@ class LocalExecutor:
         else:
             self._deferred.append((step, hidden))
 
+    def wait(self) -> bool:
+        return True
+
     def collect(self) -> torch.Tensor:
         return self._started.popleft() if self._runs_ahead else self._run(*self._deferred.popleft())
 
     @torch.inference_mode()
     def _run(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
-        head = self._shards[0]
-        states = head.forward(step, hidden)
-        for shard in self._shards[1:]:
-            states = shard.forward(step, states.to(shard.device))
-        if not step.output_rows:
-            return torch.empty(0, 0)
-        return head.logits(take_rows(states, step.output_rows).to(head.device))
+        states = take_rows(run_shards(self._shards, step, hidden), step.output_rows)
+        return read_out(self._shards[0], states, logits=hidden is None)

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,12 @@ from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.device import CPU, compute_dtype, free_bytes, memory_errors, pick_device, return_memory
-from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.llama_weights import is_llama_shaped
 from gpupool.runtime.loader import ShardedModelLoader
 from gpupool.runtime.memory import GIB, Room, plan_memory, too_large
 from gpupool.runtime.options import LoadOptions
-from gpupool.runtime.paged_runner import PagedRunner
-from gpupool.runtime.pages import PagedKVCache
+from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.runner import OUT_OF_MEMORY, Runner, RunnerInfo
-from gpupool.runtime.scheduler import Scheduler
 from gpupool.runtime.weights import ModelWeights
 from gpupool.runtime.whole_runner import WholeRunner
 
@@ -37,7 +35,31 @@ _OUTER_SETTINGS = ("quantization_config", "tie_word_embeddings")  # stated besid
 
 
 def load_runner(folder: Path, options: LoadOptions) -> Runner:
-    device = pick_device(options)
+    config, checkpoint, dtype, reason = _open(folder, options)
+    if reason is None:
+        return _load_paged(config, checkpoint, dtype, None, options).alone()
+    if options.quantization:
+        raise ModelError(
+            f"This model cannot run as {options.quantization}: {reason}. Leave quantization unset."
+        )
+    log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
+    with _loading() as resources:
+        return _load_whole(config, checkpoint, dtype, pick_device(options), options, resources)
+
+
+def load_layers(folder: Path, layers: range, options: LoadOptions) -> PagedModel:
+    """Some of a model's layers. The folder need hold no other tensors."""
+    config, checkpoint, dtype, reason = _open(folder, options)
+    if reason:
+        raise ModelError(
+            f"This {config.model_type} model cannot be split: {reason}. "
+            "Leave layers unset, on a machine that holds all of it."
+        )
+    return _load_paged(config, checkpoint, dtype, layers, options)
+
+
+def _open(folder: Path, options: LoadOptions) -> tuple[PreTrainedConfig, Checkpoint, torch.dtype, str | None]:
+    """The last is the reason that the model must run whole, if there is one."""
     config = _read_config(folder, options)
     text = _text_model(config)
     reason = "it brings its own code" if _has_own_code(config) else why_not_paged(text.to_dict())
@@ -45,19 +67,17 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
         reason = "it reads pictures"
     checkpoint = Checkpoint(folder) if reason or text is config else Checkpoint(folder, text_name)
     dtype = checkpoint.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    if reason and options.quantization:
-        raise ModelError(
-            f"This model cannot run as {options.quantization}: {reason}. Leave quantization unset."
-        )
+    return config if reason else text, checkpoint, dtype, reason
+
+
+@contextmanager
+def _loading() -> Iterator[ExitStack]:
+    """What a load that works leaves in the stack, it takes with it."""
     with ExitStack() as resources:
         resources.callback(return_memory)
         try:
             with memory_errors():
-                if reason is None:
-                    weights = ModelWeights(text, checkpoint, dtype, options.quantization, device)
-                    return _load_paged(weights, device, options, resources)
-                log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
-                return _load_whole(config, checkpoint, dtype, device, options, resources)
+                yield resources
         except torch.OutOfMemoryError as error:
             raise ModelError(OUT_OF_MEMORY) from error
 
@@ -83,16 +103,33 @@ def _room(device: torch.device, options: LoadOptions) -> Room:
 
 
 def _load_paged(
-    weights: ModelWeights, device: torch.device, options: LoadOptions, resources: ExitStack
-) -> Runner:
+    config: PreTrainedConfig,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    layers: range | None,
+    options: LoadOptions,
+) -> PagedModel:
+    device = pick_device(options)
+    with _loading() as resources:
+        weights = ModelWeights(config, checkpoint, dtype, options.quantization, device)
+        count = weights.spec.layers
+        if layers and layers.stop > count:
+            raise ModelError(
+                f"layers is {layers.start}:{layers.stop}, but the model has only {count}. "
+                f"Give a range within 0:{count}."
+            )
+        return _load_shards(weights, layers or range(count), device, options, resources)
+
+
+def _load_shards(
+    weights: ModelWeights, held: range, device: torch.device, options: LoadOptions, resources: ExitStack
+) -> PagedModel:
     spec, width, threads = weights.spec, weights.dtype.itemsize, options.threads or CORES
-    plan = plan_memory(spec, width, _room(device, options), options)
-    on_card, in_ram = range(plan.card_layers), range(plan.card_layers, spec.layers)
+    plan = plan_memory(spec, width, _room(device, options), options, held)
+    on_card, in_ram = held[: plan.card_layers], held[plan.card_layers :]
     spilled = spec.weight_bytes(in_ram) if in_ram and device != CPU else 0
     if spilled:
-        log.warning(
-            "%d of %d layers do not fit the card, and run on the slower CPU.", len(in_ram), spec.layers
-        )
+        log.warning("%d of %d layers do not fit the card, and run on the slower CPU.", len(in_ram), len(held))
     if plan.context < min(options.context, spec.context):
         log.warning("The KV cache has room for a context of only %d tokens.", plan.context)
 
@@ -110,15 +147,20 @@ def _load_paged(
         paged=True,
         spilled_bytes=spilled,
         quantization=weights.quantization,
-    )
-    executor = LocalExecutor(shards)
-    cache = PagedKVCache(plan.pages, options.prefix_cache)
-    scheduler = Scheduler(
-        cache, options.max_batch, CPU_STEP_ROWS if in_ram else CARD_STEP_ROWS, executor.depth
+        hidden_size=weights.config.hidden_size,
     )
     # Beside a fused block torch only samples, and its idle threads would spin on the kernels' cores.
     fused = info.kernels == "tuned" and is_llama_shaped(weights)
-    return PagedRunner(info, scheduler, executor, 1 if fused else threads, resources.pop_all())
+    return PagedModel(
+        info=info,
+        spec=spec,
+        shards=shards,
+        pages=plan.pages,
+        step_rows=CPU_STEP_ROWS if in_ram else CARD_STEP_ROWS,
+        threads=1 if fused else threads,
+        prefix_cache=options.prefix_cache,
+        resources=resources.pop_all(),
+    )
 
 
 def _load_whole(

@@ -24,44 +24,47 @@ class Room:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    card_layers: int  # the first layers. The rest are in RAM
+    card_layers: int  # the first of the layers. The rest are in RAM
     pages: int
     context: int
 
 
-def plan_memory(spec: ModelSpec, width: int, room: Room, options: LoadOptions) -> MemoryPlan:
+def plan_memory(
+    spec: ModelSpec, width: int, room: Room, options: LoadOptions, layers: range | None = None
+) -> MemoryPlan:
     """`width` is the bytes in an unquantised weight. Pages have that width on a card, and 4 in RAM."""
+    held = layers or range(spec.layers)
     context = min(options.context, spec.context)
     page_values = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim  # in one layer
 
     def pages_with(card_layers: int) -> int:
-        card_page, ram_page = card_layers * page_values * width, (spec.layers - card_layers) * page_values * 4
+        card_page, ram_page = card_layers * page_values * width, (len(held) - card_layers) * page_values * 4
         limits = [options.max_batch * pages_for(context)]
         if options.kv_cache_bytes is not None:
             limits.append(options.kv_cache_bytes // (card_page + ram_page))
         if card_page:
-            limits.append(((room.card or 0) - spec.weight_bytes(range(card_layers))) // card_page)
+            limits.append(((room.card or 0) - spec.weight_bytes(held[:card_layers])) // card_page)
         if ram_page:
-            spare = (room.ram - spec.weight_bytes(range(card_layers, spec.layers))) // ram_page
+            spare = (room.ram - spec.weight_bytes(held[card_layers:])) // ram_page
             capped = options.kv_cache_bytes or (options.max_memory_bytes and room.card is None)
             limits.append(spare if capped else min(spare, max(spare // RAM_SHARE, pages_for(context))))
         return min(limits)
 
-    if options.kv_cache_bytes is not None and options.kv_cache_bytes < spec.layers * page_values * 4:
+    if options.kv_cache_bytes is not None and options.kv_cache_bytes < len(held) * page_values * 4:
         raise ModelError("kv_cache_gb is too small for one page of this model. Raise it, or leave it unset.")
     if room.card is None:
         splits = [0]
     else:
-        splits = list(range(spec.layers, -1, -1)) if options.cpu_offload else [spec.layers]
+        splits = list(range(len(held), -1, -1)) if options.cpu_offload else [len(held)]
     # The owner may ask for a small pool, which is no reason to spill or to refuse.
-    asked = (options.kv_cache_bytes or GIB**2) // (spec.layers * page_values * 4)
+    asked = (options.kv_cache_bytes or GIB**2) // (len(held) * page_values * 4)
     for wanted in (USEFUL_CONTEXT, LEAST_CONTEXT):
         for card_layers in splits:
             pages = pages_with(card_layers)
             if pages >= min(pages_for(min(context, wanted)), asked):
                 return MemoryPlan(card_layers, pages, min(context, pages * PAGE_SIZE))
-    least_pages = pages_for(min(context, LEAST_CONTEXT)) * spec.layers * page_values
-    needed = spec.weight_bytes(range(spec.layers)) + least_pages * (4 if room.card is None else width)
+    least_pages = pages_for(min(context, LEAST_CONTEXT)) * len(held) * page_values
+    needed = spec.weight_bytes(held) + least_pages * (4 if room.card is None else width)
     raise too_large(needed, room, options)
 
 

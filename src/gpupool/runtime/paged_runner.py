@@ -1,6 +1,7 @@
 """Joins the scheduler, an executor and the sampler into a batching `Runner`."""
 
 from collections import deque
+from collections.abc import Hashable
 from contextlib import ExitStack
 
 import torch
@@ -12,20 +13,30 @@ from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
 from gpupool.runtime.sampler import sample, score, take_rows
 from gpupool.runtime.scheduler import Plan, Scheduler
 from gpupool.runtime.sequence import Sequence
+from gpupool.runtime.sessions import SessionPlan, Sessions, SessionStep
 
 
 class PagedRunner:
     def __init__(
-        self, info: RunnerInfo, scheduler: Scheduler, executor: Executor, threads: int, resources: ExitStack
+        self,
+        info: RunnerInfo,
+        scheduler: Scheduler,
+        sessions: Sessions,
+        executor: Executor,
+        threads: int,
+        resources: ExitStack,
     ) -> None:
         """`threads` are torch's own, on the thread that steps. Closing the runner closes `resources`."""
         self.info = info
         self._scheduler = scheduler
+        self._sessions = sessions
+        scheduler.reclaim = sessions.evict
+        self._planners: deque[Scheduler | Sessions] = deque((scheduler, sessions))  # they take turns
         self._executor = executor
         self._threads = threads
         self._resources = resources
         self._sequences: dict[int, Sequence] = {}
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[Plan | SessionPlan] = deque()
         self._failures: list[Progress] = []
 
     @property
@@ -44,13 +55,23 @@ class PagedRunner:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._in_flight or self._failures)
+        return bool(self._sequences or self._sessions.busy or self._in_flight or self._failures)
 
     def add(self, request: Request) -> None:
         self._sequences[request.id] = Sequence(request)
         self._scheduler.add(self._sequences[request.id])
 
+    def add_step(self, step: SessionStep) -> None:
+        """Its progress has `states`. Raises `SessionError`, and then changes nothing."""
+        if (replaced := self._sessions.add(step)) is not None:
+            self._failures.append(Progress(replaced, error="A later step of the session took its place."))
+
+    def close_session(self, name: Hashable) -> None:
+        if (ended := self._sessions.close(name)) is not None:
+            self._failures.append(Progress(ended, error="The session was closed."))
+
     def cancel(self, request_id: int) -> None:
+        self._sessions.cancel(request_id)
         self._failures = [failure for failure in self._failures if failure.id != request_id]
         if sequence := self._sequences.pop(request_id, None):
             self._scheduler.remove(sequence)
@@ -58,10 +79,10 @@ class PagedRunner:
     def launch(self) -> None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        while len(self._in_flight) < self._executor.depth and (plan := self._scheduler.plan()):
+        while len(self._in_flight) < self._executor.depth and (plan := self._plan()):
             try:
                 with memory_errors():
-                    self._executor.submit(plan.step)
+                    self._executor.submit(plan.step, plan.hidden if isinstance(plan, SessionPlan) else None)
             except torch.OutOfMemoryError:
                 self._fail(plan)
                 return
@@ -69,11 +90,15 @@ class PagedRunner:
 
     def collect(self) -> list[Progress]:
         progress = []
-        if self._in_flight:
+        if self._in_flight and self._executor.wait():
             plan = self._in_flight.popleft()
             try:
                 with memory_errors():
-                    progress = self._commit(plan, self._executor.collect())
+                    result = self._executor.collect()
+                    if isinstance(plan, SessionPlan):
+                        progress = self._sessions.commit(plan, result)
+                    else:
+                        progress = self._commit(plan, result)
             except torch.OutOfMemoryError:
                 self._fail(plan)
         failures, self._failures = self._failures, []
@@ -82,6 +107,13 @@ class PagedRunner:
     def close(self) -> None:
         del self._executor
         self._resources.close()
+
+    def _plan(self) -> Plan | SessionPlan | None:
+        for _ in range(len(self._planners)):
+            self._planners.rotate()
+            if plan := self._planners[0].plan():
+                return plan
+        return None
 
     @torch.inference_mode()
     def _commit(self, plan: Plan, logits: torch.Tensor) -> list[Progress]:
@@ -105,12 +137,13 @@ class PagedRunner:
                 self.cancel(item.id)
         return progress
 
-    def _fail(self, plan: Plan) -> None:
+    def _fail(self, plan: Plan | SessionPlan) -> None:
         """End the requests of a step that did not finish, and of those in flight, which share its pages."""
         for failed in (plan, *self._in_flight):
-            for sequence in filter(self._is_live, failed.sequences):
+            for sequence in filter(self._is_live, failed.sequences if isinstance(failed, Plan) else ()):
                 self.cancel(sequence.request.id)
                 self._failures.append(Progress(sequence.request.id, error=OUT_OF_MEMORY))
+        self._failures += [Progress(step, error=OUT_OF_MEMORY) for step in self._sessions.clear()]
         self._scheduler.restart()
 
     def _is_live(self, sequence: Sequence) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 
@@ -66,3 +67,4 @@ class Progress:
     cached: int = 0  # prompt tokens that came from the prefix cache
     finish: Literal["stop", "length"] | None = None
     error: str | None = None
+    states: torch.Tensor | None = None  # the result of a session's step, which ends it

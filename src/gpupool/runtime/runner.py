@@ -19,6 +19,7 @@ class RunnerInfo:
     paged: bool  # False on the whole-model fall-back, which has no batching and no prefix cache
     spilled_bytes: int = 0
     quantization: str | None = None
+    hidden_size: int = 0  # of a paged model
 
 
 @dataclass(frozen=True)

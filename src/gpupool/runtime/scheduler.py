@@ -1,6 +1,7 @@
 """Decides which sequences step next: continuous batching, chunked prefill and preemption. No tensors."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpupool.runtime.pages import PagedKVCache, pages_for
@@ -34,6 +35,7 @@ class Scheduler:
 
     def __init__(self, cache: PagedKVCache, max_batch: int, step_rows: int, depth: int = 1) -> None:
         self.cache = cache
+        self.reclaim: Callable[[], bool] = lambda: False  # has others give up some pages, if they can
         self.cache_hits = self.cache_misses = self.preemptions = 0
         self._urgent, self._background = _Line(), _Line()
         self._max_batch = max_batch
@@ -102,6 +104,8 @@ class Scheduler:
             return False
         sequence = line.waiting[0]
         while (found := self._open(sequence)) is None:
+            if self.running < self._max_batch and self.reclaim():
+                continue
             if line is self._background or not self._background.running:
                 return False
             self._preempt()
@@ -121,7 +125,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self.cache.grow(sequence.table):
-            if self._preempt() is sequence:
+            if not self.reclaim() and self._preempt() is sequence:
                 return False
         return True
 

@@ -52,6 +52,13 @@ class _Elsewhere(nn.Module):
         return hidden
 
 
+class _NoPositions(nn.Module):
+    """Stands for a table of learnt positions, which only the head holds."""
+
+    def forward(self, positions: torch.Tensor) -> torch.Tensor:
+        return positions.new_zeros(())
+
+
 class StockShard(ModelShard):
     def __init__(
         self,
@@ -90,6 +97,10 @@ class StockShard(ModelShard):
             self._output: Matrix = table if output is None else self._matrix(output, None)
             del output
             self._final_norm = self._fill(final_norm, f"{family.base}.{family.final_norm}", weights)
+        else:
+            for name, child in list(base.named_children()):
+                if isinstance(child, nn.Embedding):
+                    setattr(base, name, _NoPositions())
         self._fill(base, family.base, weights)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:

@@ -3,32 +3,41 @@
 import gc
 import hashlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpupool.config import DEFAULT_ENGINE_CONFIGS, ConfigError, LLMConfig
+from gpupool.distributed.stage import Stage
 from gpupool.engines.base import EventSink
 from gpupool.engines.generation import LLMBackend
 from gpupool.engines.hardware import gigabytes
 from gpupool.engines.llm import LLMBaseEngine
+from gpupool.engines.native.head import Head
 from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
 from gpupool.hub import fetch_model, weights_id
 from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
+from gpupool.protocol.media import HiddenTask
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.tasks import Task
-from gpupool.runtime.load import load_runner, weight_budget
+from gpupool.protocol.rings import Ring, RingReport
+from gpupool.protocol.tasks import GenerateTask, Task
+from gpupool.protocol.timing import Timing
+from gpupool.runtime.load import load_layers, load_runner, weight_budget
 from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.runner import RunnerInfo
 from gpupool.runtime.sampler import SAMPLER_VERSION
 
 _NOT_LOADED = "The model is not loaded. Call load_model() first."
 
 
 class LLMEngine(LLMBaseEngine):
+    """With the `layers` key it holds only those, as the head or a stage of a ring: it is a `RingMember`."""
+
     backend_type = LLMBackend.NATIVE
+    timing = Timing()
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         super().__init__(config)
@@ -38,43 +47,54 @@ class LLMEngine(LLMBaseEngine):
                 f"LLMEngine cannot run the {self._keys.backend} backend. Set backend to native."
             )
         self.config["model_id"] = self._keys.model_id or DEFAULT_ENGINE_CONFIGS["llm"]["model_id"]
+        self._name: str = self._keys.alias or self.config["model_id"]
         self._loading = threading.Lock()
-        self._loop: StepLoop | None = None
+        self._loop: StepLoop | None = None  # of a whole model
+        self._member: Head | Stage | None = None  # of some of its layers
 
     def load_model(self) -> None:
         with self._loading:
             if self.loaded:
                 return
             keys, options, ledger = self._keys, self._load_options(), self._keys.storage_ledger
+            layers = range(*map(int, keys.layers.split(":"))) if keys.layers else None
             folder = fetch_model(
                 self.config["model_id"],
                 revision=keys.revision,
                 cache_dir=keys.models_dir,
-                allow_pickle=True,  # the owner named this model, and torch reads only weights from it
+                allow_pickle=not keys.pool_model,  # the owner named it, and torch reads only its weights
                 allow_code=keys.trust_remote_code,
                 max_weight_bytes=weight_budget(options),
                 storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
             )
-            self._loop = self._build_loop(folder, options)
-            self.device = self._loop.runner.info.device
+            core = (
+                self._build_loop(folder, options)
+                if layers is None
+                else self._build_part(folder, layers, options)
+            )
+            if isinstance(core, StepLoop):
+                self._loop = core
+            else:
+                self._member = core
+            self.device = self._info().device
             self.loaded = True
-            self._loop.start()
+            core.start()
 
     def unload_model(self) -> None:
         with self._loading:
-            if self._loop is not None:
-                self._loop.stop()
-                self._loop = None
+            if core := self._loop or self._member:
+                core.stop()
+                self._loop = self._member = core = None
                 gc.collect()  # torch modules hold cycles
 
     def wait(self) -> None:
         super().wait()
-        if (loop := self._loop) is not None and loop.error is not None:
-            raise loop.error
+        if (core := self._loop or self._member) and core.error is not None:
+            raise core.error
 
     def describe(self) -> EngineInfo:
-        loop = self._running()
-        info = loop.runner.info
+        info, loop, member = self._info(), self._loop, self._member
+        text = loop.model if loop else member.text if isinstance(member, Head) else None
         return EngineInfo(
             model=self.config["model_id"],
             alias=self._keys.alias,
@@ -83,22 +103,54 @@ class LLMEngine(LLMBaseEngine):
             context=info.context,
             max_batch=info.max_batch,
             spilled_bytes=info.spilled_bytes,
-            fingerprint=loop.model.fingerprint,
+            fingerprint=text.fingerprint if text else "",
+            part=member.part if member else None,
         )
 
-    def submit(self, task: Task, sink: EventSink) -> None:
-        if (loop := self._loop) is None:
-            sink([Event(task.id, task.attempt, 0, Failed("unavailable", _NOT_LOADED))])
+    def join(
+        self, ring: Ring, index: int, send: Callable[[bytes], None], report: Callable[[RingReport], None]
+    ) -> None:
+        if member := self._member:
+            member.join(ring, index, send, report)
         else:
+            report(RingReport(ring.epoch, "broken", index, "a member holds no range of layers"))
+
+    def leave(self) -> None:
+        if member := self._member:
+            member.leave()
+
+    def receive(self, hop: bytes) -> None:
+        if member := self._member:
+            member.receive(hop)
+
+    def submit(self, task: Task, sink: EventSink) -> None:
+        if not isinstance(task, GenerateTask | HiddenTask):
+            refusal = Failed(
+                "invalid_request", f"{self._name} is a language model. Name one of the right type.", "model"
+            )
+        elif loop := self._taking():
             loop.submit(task, sink)
+            return
+        elif member := self._member:
+            held = member.part.layers
+            refusal = Failed(
+                "declined",
+                f"This machine holds only layers {held.start}:{held.end} of {self._name}, "
+                "and leads no ring of the others now.",
+            )
+        else:
+            refusal = Failed("unavailable", _NOT_LOADED)
+        sink([Event(task.id, task.attempt, 0, refusal)])
 
     def cancel(self, task_id: str) -> None:
-        if (loop := self._loop) is not None:
+        if loop := self._taking():
             loop.cancel(task_id)
 
     def get_status(self) -> dict[str, Any]:
         status = super().get_status()
-        if (loop := self._loop) is not None and self.loaded:
+        if (member := self._member) and self.loaded:
+            status |= vars(member.model.info)
+        if (loop := self._taking()) and self.loaded:
             status |= vars(loop.runner.info) | vars(loop.runner.stats)
         return status
 
@@ -109,7 +161,7 @@ class LLMEngine(LLMBaseEngine):
         return self._loop is None or self._loop.runner.info.paged
 
     def _cache_counts(self) -> tuple[int, int]:
-        if (loop := self._loop) is None:
+        if (loop := self._taking()) is None:
             return 0, 0
         stats = loop.runner.stats
         return stats.cache_hits, stats.cache_misses
@@ -129,34 +181,57 @@ class LLMEngine(LLMBaseEngine):
         )
 
     def _build_loop(self, folder: Path, options: LoadOptions) -> StepLoop:
+        text_model = self._read_text(folder)
+        runner = load_runner(folder, options)  # last: it is the slowest, and nothing after it can fail
+        return StepLoop(runner, text_model(runner.info), on_exit=self._stopped.set)
+
+    def _build_part(self, folder: Path, layers: range, options: LoadOptions) -> StepLoop | Head | Stage:
+        text_model = None if layers.start else self._read_text(folder)
+        weights = weights_id(folder)
+        model = load_layers(folder, layers, options)
+        if text_model is None:
+            return Stage(model, weights, self._stopped.set, self.timing)
+        if len(layers) == model.spec.layers:
+            return StepLoop(model.alone(), text_model(model.info), on_exit=self._stopped.set)
+        return Head(model, weights, self._stopped.set, self.timing, text_model(model.info))
+
+    def _read_text(self, folder: Path) -> Callable[[RunnerInfo], TextModel]:
+        """Reads all but the weights now, and gives what completes the model once they are loaded."""
         keys = self._keys
         tokenizer = Tokenizer.load(folder, trust_remote_code=keys.trust_remote_code)
         stops = stop_tokens(folder, tokenizer)
         weights = weights_id(folder)
-        runner = load_runner(folder, options)  # last: it is the slowest, and nothing after it can fail
-        info = runner.info
-        identity = (
-            weights,
-            tokenizer.digest,
-            sorted(stops),
-            "native",
-            info.dtype,
-            info.quantization,
-            SAMPLER_VERSION,
-        )
-        model = TextModel(
-            name=keys.alias or self.config["model_id"],
-            tokenizer=tokenizer,
-            stop_tokens=stops,
-            context=info.context,
-            vocabulary=info.vocabulary,
-            fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
-            temperature=keys.temperature,
-            max_new_tokens=keys.max_new_tokens,
-        )
-        return StepLoop(runner, model, on_exit=self._stopped.set)
 
-    def _running(self) -> StepLoop:
-        if (loop := self._loop) is None:
-            raise TaskError("unavailable", _NOT_LOADED)
-        return loop
+        def complete(info: RunnerInfo) -> TextModel:
+            identity = (
+                weights,
+                tokenizer.digest,
+                sorted(stops),
+                "native",
+                info.dtype,
+                info.quantization,
+                SAMPLER_VERSION,
+            )
+            return TextModel(
+                name=self._name,
+                tokenizer=tokenizer,
+                stop_tokens=stops,
+                context=info.context,
+                vocabulary=info.vocabulary,
+                fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
+                temperature=keys.temperature,
+                max_new_tokens=keys.max_new_tokens,
+            )
+
+        return complete
+
+    def _info(self) -> RunnerInfo:
+        if loop := self._loop:
+            return loop.runner.info
+        if member := self._member:
+            return member.model.info
+        raise TaskError("unavailable", _NOT_LOADED)
+
+    def _taking(self) -> StepLoop | None:
+        """The loop that takes tasks now."""
+        return member.loop if isinstance(member := self._member, Head) else self._loop

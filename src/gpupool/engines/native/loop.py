@@ -13,26 +13,31 @@ from queue import SimpleQueue
 from gpupool.engines.base import EventSink
 from gpupool.engines.native.admission import admit
 from gpupool.engines.native.choice import Choice
+from gpupool.engines.native.hidden import admit_step, start_step, step_output
 from gpupool.engines.native.model import TextModel
 from gpupool.protocol.events import Accepted, Delta, Event, Failed, Output, TaskError
+from gpupool.protocol.media import HiddenTask
 from gpupool.protocol.tasks import GenerateTask
 from gpupool.runtime.request import Progress
 from gpupool.runtime.runner import Runner
+from gpupool.runtime.sessions import SessionStep
 
 log = logging.getLogger(__name__)
 
 _TOKENIZING_THREADS = 32  # started as needed, so that long prompts hold up no short one
+UNLOADED = Failed("unavailable", "The model was unloaded. Try again.")
 
 
 @dataclass(eq=False)
 class _Run:
     """One attempt at a task."""
 
-    task: GenerateTask
+    task: GenerateTask | HiddenTask
     sink: EventSink
     cancelled: bool = False  # the only field that other threads write
     next_index: int = 0
     unfinished: dict[int, Choice] = field(default_factory=dict)  # by request id
+    step: int | None = None  # the request id of a session's step
 
 
 def prepare(task: GenerateTask, model: TextModel) -> tuple[Accepted, list[Choice]]:
@@ -44,12 +49,20 @@ def prepare(task: GenerateTask, model: TextModel) -> tuple[Accepted, list[Choice
 class StepLoop:
     """Owns the runner. Other threads reach it through the inbox, so every event comes from one thread."""
 
-    def __init__(self, runner: Runner, model: TextModel, on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        model: TextModel,
+        on_exit: Callable[[], None],
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`wake` ends the runner's wait for a step, where that may be long."""
         self.error: BaseException | None = None  # what killed the loop
         self.runner = runner
         self.model = model
         self.prepare: Callable[[GenerateTask, TextModel], tuple[Accepted, list[Choice]]] = prepare
         self._on_exit = on_exit
+        self._wake = wake
         self._lock = threading.Lock()  # guards the next two
         self._runs: dict[str, _Run] = {}  # by task id, from `submit` to the final event
         self._refusal: Failed | None = None  # once set, the loop ends and takes no more tasks
@@ -64,12 +77,16 @@ class StepLoop:
 
     def stop(self) -> None:
         """End every task and close the runner, after the step in flight."""
-        with self._lock:
-            self._refusal = self._refusal or Failed("unavailable", "The model was unloaded. Try again.")
-        self._inbox.put(lambda: None)
+        self.end(UNLOADED)
         self._thread.join()
 
-    def submit(self, task: GenerateTask, sink: EventSink) -> None:
+    def end(self, failure: Failed) -> None:
+        """The same, with this as each task's last event, and without waiting."""
+        with self._lock:
+            self._refusal = self._refusal or failure
+        self._post(lambda: None)
+
+    def submit(self, task: GenerateTask | HiddenTask, sink: EventSink) -> None:
         self.cancel(task.id)
         with self._lock:
             if (refusal := self._refusal) is None:
@@ -83,18 +100,23 @@ class StepLoop:
             run = self._runs.pop(task_id, None)
         if run is not None:
             run.cancelled = True
-            self._inbox.put(partial(self._retire, run))
+            self._post(partial(self._retire, run))
+
+    def _post(self, call: Callable[[], object]) -> None:
+        self._inbox.put(call)
+        self._wake()
 
     def _prepare(self, run: _Run) -> None:
         """Runs beside the loop: tokenising and replaying take time in proportion to the text."""
         if run.cancelled:
             return
         try:
-            accepted, choices = self.prepare(run.task, self.model)
+            if isinstance(task := run.task, HiddenTask):
+                self._post(partial(self._begin_step, run, task, admit_step(task, self.runner.info)))
+            else:
+                self._post(partial(self._begin, run, *self.prepare(task, self.model)))
         except Exception as error:  # noqa: BLE001 (it becomes the task's last event)
-            self._inbox.put(partial(self._emit, run, _failure(error)))
-        else:
-            self._inbox.put(partial(self._begin, run, accepted, choices))
+            self._post(partial(self._emit, run, _failure(error)))
 
     def _main(self) -> None:
         try:
@@ -110,6 +132,7 @@ class StepLoop:
         try:
             for run in runs:
                 run.unfinished.clear()  # a broken runner can take no cancels, and closing needs none
+                run.step = None
                 self._emit(run, refusal)
             self._deliver()
             self._tokenizing.shutdown(cancel_futures=True)
@@ -143,6 +166,17 @@ class StepLoop:
             if ended := tuple(Delta(each.index, finish=each.finish) for each in choices if each.finish):
                 self._emit(run, Output(ended, last=not run.unfinished))
 
+    def _begin_step(self, run: _Run, task: HiddenTask, step: SessionStep | None) -> None:
+        if run.cancelled:
+            return
+        with self._contained(run):
+            start_step(self.runner, task, step)
+            self._emit(run, Accepted(fingerprint=self.model.fingerprint))
+            if step is None:
+                self._emit(run, step_output(None))
+            else:
+                run.step, self._owners[step.id] = step.id, run
+
     def _advance(self, progress: list[Progress]) -> None:
         by_run: dict[_Run, list[Progress]] = defaultdict(list)
         for item in progress:
@@ -150,7 +184,9 @@ class StepLoop:
                 by_run[run].append(item)
         for run, items in by_run.items():
             with self._contained(run):
-                if deltas := tuple(delta for item in items for delta in self._advance_choice(run, item)):
+                if (states := items[0].states) is not None:
+                    self._emit(run, step_output(states))
+                elif deltas := tuple(delta for item in items for delta in self._advance_choice(run, item)):
                     self._emit(run, Output(deltas, last=not run.unfinished))
 
     def _advance_choice(self, run: _Run, progress: Progress) -> list[Delta]:
@@ -183,6 +219,10 @@ class StepLoop:
                 del self._runs[run.task.id]
         for request_id in list(run.unfinished):
             self._release(run, request_id)
+        if (step := run.step) is not None:
+            run.step = None
+            del self._owners[step]
+            self.runner.cancel(step)
 
     def _release(self, run: _Run, request_id: int) -> None:
         del run.unfinished[request_id], self._owners[request_id]

@@ -1,0 +1,97 @@
+"""The executor of a split model: the head's own layers, then once round the ring."""
+
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+import torch
+
+from gpupool.distributed.member import Member
+from gpupool.distributed.parcel import BadParcel, Parcel, pack, unpack
+from gpupool.distributed.seat import Seat
+from gpupool.runtime.executor import read_out
+from gpupool.runtime.step import Step
+
+_DOUBT = 30.0  # seconds after a ring has closed, within which the last one's requests are back
+
+
+class _Trip(NamedTuple):
+    number: int
+    rows: int  # that come back
+    logits: bool  # False for a session's step
+
+
+class RingExecutor:
+    """It serves one epoch. Once the ring is broken no step comes back, and `wait` returns only on `wake`."""
+
+    def __init__(self, head: Member, seat: Seat, blamed_before: str | None = None) -> None:
+        """`blamed_before` is the worker that the last ring blamed for NaN, if it ended so."""
+        self.depth = len(seat.ring.members)  # a step for each to work on
+        self.blamed: str | None = None  # the same, for the next ring
+        self._head = head
+        self._seat = seat
+        self._blamed_before = blamed_before
+        self._closed_at = time.monotonic()
+        self._number = 0
+        self._changed = threading.Condition()  # guards the next three
+        self._away: deque[_Trip] = deque()
+        self._back: deque[tuple[_Trip, torch.Tensor]] = deque()
+        self._woken = False
+
+    def submit(self, step: Step, hidden: torch.Tensor | None = None) -> None:
+        states = self._head.forward(step, hidden)
+        data = pack(Parcel(self._number + 1, step, states))
+        self._number += 1
+        with self._changed:
+            self._away.append(_Trip(self._number, len(step.output_rows), hidden is None))
+        self._seat.send(data)
+
+    def wake(self) -> None:
+        """End the `wait` in hand, or else the next. From any thread."""
+        with self._changed:
+            self._woken = True
+            self._changed.notify()
+
+    def wait(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._back or self._woken)
+            self._woken = False
+            return bool(self._back)
+
+    @torch.inference_mode()
+    def collect(self) -> torch.Tensor:
+        with self._changed:
+            trip, states = self._back.popleft()
+        return read_out(self._head.model.shards[0], states, logits=trip.logits)
+
+    def take(self, data: bytes) -> None:
+        """A step has come round."""
+        seat = self._seat
+        try:
+            parcel = unpack(data, seat.before, self._head.model.info.hidden_size)
+            with self._changed:
+                trip = self._away.popleft() if self._away else None
+            if trip is None or (trip.number, trip.rows) != (parcel.number, len(parcel.states)):
+                raise BadParcel("it is not the one that is due")
+        except BadParcel as error:
+            seat.break_ring(seat.before, f"sent a bad step: {error}")
+            return
+        if trip.logits and parcel.spoiled_by is not None and self._is_at_fault(parcel.spoiled_by):
+            seat.break_ring(parcel.spoiled_by, "returned values that are not finite")
+            return
+        with self._changed:
+            self._back.append((trip, parcel.states))
+            self._changed.notify()
+
+    def _is_at_fault(self, index: int) -> bool:
+        """A session's own inputs can cause NaN, and so can a prompt that overflows 16 bits.
+
+        So when a second machine in a row gives NaN, the sampler gets it, and fails only the rows that have
+        it. Otherwise one such prompt would put every machine in turn out of use.
+        """
+        worker = self._seat.ring.members[index].worker
+        if self._blamed_before not in (None, worker) and time.monotonic() - self._closed_at < _DOUBT:
+            return False
+        self.blamed = worker
+        return True

@@ -1,0 +1,92 @@
+"""What a head and a stage have in common: some layers, and a seat in one ring at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from gpupool.distributed.seat import Seat
+from gpupool.protocol.rings import BlockRange, Part, Ring, RingReport
+from gpupool.protocol.timing import Timing
+from gpupool.runtime.executor import run_shards
+from gpupool.runtime.paged_model import PagedModel
+from gpupool.runtime.step import PAGE_SIZE, Step
+
+# Bytes of weights and pages a second, counted once for each row. No machine that still works is this slow.
+_SLOWEST_CPU, _SLOWEST_CARD = 2e9, 1e11
+_LEAST_ROWS = 8  # reading the weights once takes as long as multiplying this many
+
+
+class Member(ABC):
+    def __init__(self, model: PagedModel, weights: str, on_exit: Callable[[], None], timing: Timing) -> None:
+        """`weights` names the checkpoint. `on_exit` is called once it has stopped, or broken down."""
+        info, layers = model.info, model.layers
+        self.model = model
+        self.error: BaseException | None = None  # why it broke down
+        self.part = Part(
+            BlockRange(layers.start, layers.stop),
+            model.spec.layers,
+            model.pages * PAGE_SIZE,
+            " ".join(filter(None, (weights, info.dtype, info.quantization))),
+        )
+        self._timing = timing
+        self._on_exit = on_exit
+        self._seat: Seat | None = None
+        self._beats_left: list[int] = []  # for the step in hand, if there is one
+
+    def join(
+        self, ring: Ring, index: int, send: Callable[[bytes], None], report: Callable[[RingReport], None]
+    ) -> None:
+        self.leave()
+        self._seat = Seat(ring, index, send, report, self, self._timing)
+        self._seat.begin(self.part)
+
+    def leave(self) -> None:
+        seat, self._seat = self._seat, None
+        if seat:
+            seat.leave()
+
+    def receive(self, hop: bytes) -> None:
+        if seat := self._seat:
+            seat.receive(hop)
+
+    @torch.inference_mode()
+    def forward(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
+        """Run this member's layers, within the step's deadline. The result is in RAM."""
+        self._beats_left = [self._timing.beats(self._deadline(step))]
+        try:
+            return run_shards(self.model.shards, step, hidden).cpu()
+        finally:
+            self._beats_left = []
+
+    def beat(self, seat: Seat) -> None:
+        if left := self._beats_left:
+            left[0] -= 1
+            if left[0] == -1:  # the thread cannot be had back, so only a new process will do
+                self._break_down(
+                    TimeoutError("a step passed its deadline"), "did not finish a step by its deadline"
+                )
+
+    def closed(self, seat: Seat) -> None:  # noqa: B027 (only a head hears this)
+        pass
+
+    @abstractmethod
+    def take(self, seat: Seat, step: bytes) -> None: ...
+
+    def ended(self, seat: Seat) -> None:  # noqa: B027 (a stage has nothing to end)
+        pass
+
+    def _break_down(self, error: BaseException, trouble: str) -> None:
+        self.error = error
+        if seat := self._seat:
+            seat.break_ring(seat.index, trouble)
+        self._on_exit()
+
+    def _deadline(self, step: Step) -> float:
+        model = self.model
+        rows = _LEAST_ROWS + sum(span.length for span in step.spans)
+        attended = sum(span.length * (span.start + span.length) for span in step.spans)
+        work = rows * model.spec.weight_bytes(model.layers)
+        work += attended * 4 * model.info.hidden_size * len(model.layers)
+        slowest = _SLOWEST_CARD if model.shards[-1].device.type == "cuda" else _SLOWEST_CPU
+        return 2 * self._timing.silence + work / slowest
