@@ -41,7 +41,7 @@ class Occupant(Protocol):
 
 
 class Seat:
-    """A step travels in pieces, so that on a slow link each is a sign of life. Any piece that is lost shows."""
+    """A step travels in pieces, so that on a slow link each is a sign of life. A lost piece shows."""
 
     def __init__(
         self,
