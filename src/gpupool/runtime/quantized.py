@@ -9,8 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from gpupool.errors import ModelError
-
-ROW_ALIGNMENT = 64  # bytes of codes
+from gpupool.modelspec.quantization import ROW_ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_SIZE = 16  # tokens
+from gpupool.modelspec.footprint import PAGE_SIZE as PAGE_SIZE
 
 
 class Span(NamedTuple):

@@ -76,8 +76,11 @@ class Gateway:
         if isinstance(frame, Submit | Credit | Release):
             self._owners[frame.attempt] = order.reply_to
         if isinstance(frame, Assign):
-            self._relay.follow(each.ring for each in frame.models if each.ring)
+            self._relay.follow(frame.rings)
             self._link.send(encode(frame), lane="assign")  # it can be large
+        elif isinstance(frame, Credit) and self._link.is_sending(frame.attempt):
+            # It would overtake a large `Submit`, which the worker's "unknown" would then have sent twice.
+            self._from_worker(Standing(frame.attempt, "held"))
         elif not isinstance(frame, Submit):
             self._link.send(encode(frame))
         elif not self._link.is_sending(frame.attempt):  # else it repeats one that is still on its way

@@ -28,6 +28,8 @@ def test_every_key_reaches_the_hub_and_the_runtime(start, runner, tiny, tmp_path
         "allow_code": False,
         "max_weight_bytes": 2**31,
         "storage": None,
+        "kind": "llm",
+        "layers": None,
     }
     assert runner.options == LoadOptions(
         device_id=1,

@@ -4,8 +4,9 @@ import gc
 import hashlib
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gpupool.config import DEFAULT_ENGINE_CONFIGS, ConfigError, LLMConfig
 from gpupool.distributed.stage import Stage
@@ -17,7 +18,7 @@ from gpupool.engines.native.head import Head
 from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
-from gpupool.hub import fetch_model, weights_id
+from gpupool.hub import fetch_model, outline_folder, weights_id
 from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.media import HiddenTask
@@ -26,7 +27,7 @@ from gpupool.protocol.rings import Ring, RingReport
 from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.load import load_layers, load_runner, weight_budget
-from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.options import DTypeName, LoadOptions
 from gpupool.runtime.runner import RunnerInfo
 from gpupool.runtime.sampler import SAMPLER_VERSION
 
@@ -66,6 +67,8 @@ class LLMEngine(LLMBaseEngine):
                 allow_code=keys.trust_remote_code,
                 max_weight_bytes=weight_budget(options),
                 storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
+                kind="vision" if options.vision else "llm",
+                layers=layers,
             )
             core = (
                 self._build_loop(folder, options)
@@ -188,6 +191,10 @@ class LLMEngine(LLMBaseEngine):
     def _build_part(self, folder: Path, layers: range, options: LoadOptions) -> StepLoop | Head | Stage:
         text_model = None if layers.start else self._read_text(folder)
         weights = weights_id(folder)
+        # The tensors of these layers alone might suggest another dtype than the whole checkpoint's.
+        options = replace(
+            options, dtype=cast("DTypeName", outline_folder(folder, "llm", options.dtype).dtype)
+        )
         model = load_layers(folder, layers, options)
         if text_model is None:
             return Stage(model, weights, self._stopped.set, self.timing)
