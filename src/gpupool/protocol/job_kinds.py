@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpupool.protocol import embeddings, images, jobs
+from gpupool.protocol import embeddings, images, jobs, speech, vision
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.decoding import invalid
@@ -13,7 +13,9 @@ from gpupool.protocol.orders import JobKind, Order
 
 JOB_KINDS: dict[ModelType, JobKind] = {
     "llm": jobs.LLM_JOB,
+    "vision": vision.VISION_JOB,
     "image_gen": images.IMAGE_JOB,
+    "whisper": speech.SPEECH_JOB,
     "embedding": embeddings.EMBEDDING_JOB,
     "rerank": embeddings.RERANK_JOB,
 }

@@ -1,0 +1,89 @@
+"""Decodes a recording, told by its content, into mono samples at Whisper's rate."""
+
+import io
+import itertools
+from collections.abc import Iterator
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.protocol.events import TaskError
+
+Samples = NDArray[np.float32]
+
+RATE = 16_000  # samples a second
+_BLOCK = 10 * RATE
+# A playlist or a stream's description names other files and URLs. None may be opened.
+_NO_PROTOCOLS = {"protocol_whitelist": "none"}
+_DAMAGED_SHARE = 0.01  # of the packets. Joined files and cut-off endings leave a few, which players skip
+_MAX_DELAY_SECONDS = 3600
+
+
+def read_sound(file: bytes) -> Iterator[Samples]:
+    """Blocks of about ten seconds, so that a recording of any length is never in memory whole."""
+    if not file:
+        raise _unreadable("it is empty")
+    try:
+        with av.open(io.BytesIO(file), "r", options=_NO_PROTOCOLS, metadata_errors="ignore") as container:
+            stream = container.streams.best("audio")
+            if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+                raise _unreadable("it has no sound track in a known format")
+            yield from _delay(container, stream)
+            frames = _frames(container, stream)
+            for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
+                yield from _resample(alike)
+    except av.FFmpegError as error:
+        raise _unreadable(error.strerror or type(error).__name__) from error
+
+
+def _delay(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[Samples]:
+    """The silence before a video's sound begins, which subtitles must count."""
+    start = float((stream.start_time or 0) * (stream.time_base or 0))
+    seconds = min(start - (container.start_time or 0) / av.time_base, _MAX_DELAY_SECONDS)
+    for left in range(round(seconds * RATE), 0, -_BLOCK):
+        yield np.zeros(min(left, _BLOCK), np.float32)
+
+
+def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    packets = damaged = samples = 0
+    for packet in container.demux(stream):
+        packets += 1
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            damaged += 1
+            continue
+        for frame in frames:
+            samples += frame.samples
+            yield frame
+    if damaged > 2 + _DAMAGED_SHARE * packets:
+        raise _unreadable(f"{damaged} of its {packets} packets are damaged")
+    if not samples:
+        raise _unreadable("it holds no sound")
+
+
+def _resample(frames: Iterator[av.AudioFrame]) -> Iterator[Samples]:
+    """The frames share one format."""
+    resampler = av.AudioResampler("flt", rate=RATE, frame_size=_BLOCK)
+    for frame in itertools.chain(frames, [None]):
+        for block in resampler.resample(frame):
+            yield _mono(block.to_ndarray().reshape(block.samples, -1))
+
+
+def _mono(channels: NDArray[np.generic]) -> Samples:
+    """From [samples, channels]. A channel that was wired backwards is turned round, lest it cancel."""
+    sound = np.nan_to_num(channels.astype(np.float32, copy=False), posinf=0, neginf=0)
+    if sound.shape[1] == 1:
+        return sound[:, 0]
+    agreement = np.einsum("sa,sb->ab", sound, sound)
+    energy = agreement.diagonal()
+    loudest = energy.argmax()
+    signs = np.where(agreement[loudest] < -energy[loudest] / 2, -1, 1).astype(np.float32)
+    mixed: Samples = np.einsum("sc,c->s", sound, signs / len(signs))
+    return mixed
+
+
+def _unreadable(cause: str) -> TaskError:
+    message = f"The recording cannot be read: {cause}. Send a whole sound or video file, such as MP3 or WAV."
+    return TaskError("invalid_request", message, "file")

@@ -1,0 +1,70 @@
+"""Loads a Whisper model, and serves transcriptions with it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import WhisperConfig as Architecture
+
+from gpupool.config.engines import WhisperConfig
+from gpupool.engines.hardware import gigabytes
+from gpupool.engines.oneshot.engine import OneShotEngine
+from gpupool.engines.oneshot.model import OneShotModel, Run
+from gpupool.engines.speech.network import Cache, Weights, Whisper
+from gpupool.engines.speech.transcription import Listener, Transcription
+from gpupool.engines.speech.vocabulary import Vocabulary
+from gpupool.engines.speech.voice import VoiceDetector
+from gpupool.errors import ModelError
+from gpupool.modelspec.files import read_object
+from gpupool.protocol.media import SpeechTask
+from gpupool.runtime.checkpoint import Checkpoint
+from gpupool.runtime.cpu.library import KernelsUnavailable, load_kernels
+from gpupool.runtime.cpu.linear import PackedLinear
+from gpupool.runtime.device import CPU, free_bytes
+from gpupool.runtime.modules import MatrixFactory, TorchMatrix
+
+log = logging.getLogger(__name__)
+
+_MAX_BATCH = 16  # pieces
+_CACHE_BYTES = 2**30  # for a batch's keys and values, unless one piece needs more
+
+
+class _Speech(OneShotModel[SpeechTask]):
+    task_type = SpeechTask
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+
+    def step(self, runs: Sequence[Run[SpeechTask]]) -> None:
+        run = runs[0]
+        run.finish(Transcription(self.listener, run.task, run.progress).run())
+
+
+class WhisperEngine(OneShotEngine[WhisperConfig]):
+    job_type = "whisper"
+    keys_type = WhisperConfig
+
+    def _load(self, folder: Path, device: torch.device) -> _Speech:
+        stated = read_object(folder / "config.json")
+        if (family := stated.get("model_type")) != "whisper":
+            raise ModelError(f"{self.config['model_id']} is a {family} model. Name a Whisper one.")
+        config = Architecture.from_dict(stated)
+        vocabulary, checkpoint = Vocabulary(folder, config), Checkpoint(folder)
+        stored = checkpoint.dtype if self.keys.dtype == "auto" else getattr(torch, self.keys.dtype)
+        dtype = torch.float32 if device == CPU else stored
+        size = sum(map(math.prod, checkpoint.shapes.values())) * stored.itemsize
+        room = min(free_bytes(device), gigabytes(self.keys.max_memory_gb) or math.inf) - size
+        batch = int(min(room / 2, _CACHE_BYTES) // Cache.row_bytes(config, dtype))
+        network = Whisper(config, Weights(checkpoint, self._matrices(device, dtype), stored, dtype, device))
+        return _Speech(Listener(network, vocabulary, VoiceDetector(), min(max(batch, 1), _MAX_BATCH)))
+
+    def _matrices(self, device: torch.device, dtype: torch.dtype) -> MatrixFactory:
+        if device == CPU:
+            try:  # their threads end with the last matrix
+                return partial(PackedLinear, load_kernels(self.keys.threads or torch.get_num_threads()))
+            except KernelsUnavailable as error:
+                log.warning("Running on torch alone, which is slower. %s", error)
+        return partial(TorchMatrix, device=device, dtype=dtype)
