@@ -13,6 +13,7 @@ from gpupool.engines.speech.audio import RATE, Samples
 _FRAME = 512  # samples that get one score
 _CONTEXT = 64  # samples that it sees before them
 _FRAMES_AT_ONCE = 512
+_LEVEL, _MAX_GAIN = 0.25, 100  # it misses quiet speech, so such frames are turned up to this peak
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 
 
@@ -56,7 +57,8 @@ class VoiceDetector:
         padded = functional.pad(torch.from_numpy(sound), (_CONTEXT, -len(sound) % _FRAME))
         scores, state = [], None
         for frames in padded.unfold(0, _CONTEXT + _FRAME, _FRAME).split(_FRAMES_AT_ONCE):
-            windows = functional.pad(frames, (0, _CONTEXT), "reflect").unfold(1, 256, 128)
+            gain = (_LEVEL / frames.abs().amax()).clamp(1, _MAX_GAIN)
+            windows = functional.pad(frames * gain, (0, _CONTEXT), "reflect").unfold(1, 256, 128)
             x = torch.hypot(*functional.linear(windows, weights["stft_conv.weight"][:, 0]).mT.chunk(2, dim=1))
             for name, stride in _STRIDES.items():
                 x = functional.conv1d(x, weights[f"{name}.weight"], weights[f"{name}.bias"], stride, 1).relu()
