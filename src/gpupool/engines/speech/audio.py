@@ -3,6 +3,8 @@
 import io
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -20,19 +22,27 @@ _DAMAGED_SHARE = 0.01  # of the packets. Joined files and cut-off endings leave 
 _MAX_DELAY_SECONDS = 3600
 
 
-def read_sound(file: bytes) -> Iterator[Samples]:
+def read_sound(file: BinaryIO) -> Iterator[Samples]:
     """Blocks of about ten seconds, so that a recording of any length is never in memory whole."""
-    if not file:
+    with opened(file) as container:
+        stream = container.streams.best("audio")
+        if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
+            raise _unreadable("it has no sound track in a known format")
+        yield from _delay(container, stream)
+        frames = _frames(container, stream)
+        for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
+            yield from _resample(alike)
+
+
+@contextmanager
+def opened(file: BinaryIO) -> Iterator[av.container.InputContainer]:
+    """Whatever is wrong with the file, then or later, is raised as a `TaskError`."""
+    if not file.seek(0, io.SEEK_END):
         raise _unreadable("it is empty")
+    file.seek(0)
     try:
-        with av.open(io.BytesIO(file), "r", options=_NO_PROTOCOLS, metadata_errors="ignore") as container:
-            stream = container.streams.best("audio")
-            if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
-                raise _unreadable("it has no sound track in a known format")
-            yield from _delay(container, stream)
-            frames = _frames(container, stream)
-            for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
-                yield from _resample(alike)
+        with av.open(file, "r", options=_NO_PROTOCOLS, metadata_errors="ignore") as container:
+            yield container
     except av.FFmpegError as error:
         raise _unreadable(error.strerror or type(error).__name__) from error
 

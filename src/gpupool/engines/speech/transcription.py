@@ -1,5 +1,6 @@
 """One recording on its way through Whisper, a batch of pieces at a time."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -64,7 +65,7 @@ class Transcription:
         return Transcript(language, self._samples / RATE, segments, language and language_name(language))
 
     def _sound(self) -> Iterator[Samples]:
-        for block in read_sound(self._task.audio):
+        for block in read_sound(io.BytesIO(self._task.audio)):
             self._progress()
             self._samples += len(block)
             yield block
