@@ -10,7 +10,6 @@ import torch
 from transformers import WhisperConfig as Architecture
 
 from gpupool.config.engines import WhisperConfig
-from gpupool.engines.hardware import gigabytes
 from gpupool.engines.oneshot.engine import OneShotEngine
 from gpupool.engines.oneshot.model import OneShotModel, Run
 from gpupool.engines.speech.network import Cache, Weights, Whisper
@@ -19,11 +18,12 @@ from gpupool.engines.speech.vocabulary import Vocabulary
 from gpupool.engines.speech.voice import VoiceDetector
 from gpupool.errors import ModelError
 from gpupool.modelspec.files import read_object
+from gpupool.protocol.events import TaskError
 from gpupool.protocol.media import SpeechTask
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.cpu.library import KernelsUnavailable, load_kernels
 from gpupool.runtime.cpu.linear import PackedLinear
-from gpupool.runtime.device import CPU, free_bytes
+from gpupool.runtime.device import CPU
 from gpupool.runtime.modules import MatrixFactory, TorchMatrix
 
 log = logging.getLogger(__name__)
@@ -33,14 +33,28 @@ _CACHE_BYTES = 2**30  # for a batch's keys and values, unless one piece needs mo
 
 
 class _Speech(OneShotModel[SpeechTask]):
+    """Recordings take turns, a batch each, so that a long one does not hold up a short one."""
+
     task_type = SpeechTask
+    max_batch = 2
 
     def __init__(self, listener: Listener) -> None:
-        self.listener = listener
+        self._listener = listener
+        self._begun: dict[Run[SpeechTask], Transcription] = {}  # the one that has waited longest comes first
 
     def step(self, runs: Sequence[Run[SpeechTask]]) -> None:
-        run = runs[0]
-        run.finish(Transcription(self.listener, run.task, run.progress).run())
+        self._begun = {run: work for run, work in self._begun.items() if not run.over}
+        turns = [run for run in runs if run not in self._begun] + [run for run in self._begun if run in runs]
+        run = turns[0]
+        try:
+            work = self._begun.pop(run, None) or Transcription(self._listener, run.task, run.progress)
+            transcript = work.advance()
+        except TaskError as error:  # it would fail alone too
+            return run.emit(error.failure)
+        if transcript is None:
+            self._begun[run] = work
+        else:
+            run.finish(transcript)
 
 
 class WhisperEngine(OneShotEngine[WhisperConfig]):
@@ -56,7 +70,7 @@ class WhisperEngine(OneShotEngine[WhisperConfig]):
         stored = checkpoint.dtype if self.keys.dtype == "auto" else getattr(torch, self.keys.dtype)
         dtype = torch.float32 if device == CPU else stored
         size = sum(map(math.prod, checkpoint.shapes.values())) * stored.itemsize
-        room = min(free_bytes(device), gigabytes(self.keys.max_memory_gb) or math.inf) - size
+        room = self._room(device) - size
         batch = int(min(room / 2, _CACHE_BYTES) // Cache.row_bytes(config, dtype))
         network = Whisper(config, Weights(checkpoint, self._matrices(device, dtype), stored, dtype, device))
         return _Speech(Listener(network, vocabulary, VoiceDetector(), min(max(batch, 1), _MAX_BATCH)))

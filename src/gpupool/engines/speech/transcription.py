@@ -50,16 +50,17 @@ class Transcription:
         self._temperatures = (task.temperature,) if task.temperature else (0.0, *_TEMPERATURES)
         self._samples = 0
         self._segments: list[Segment] = []
+        self._pieces = cut(self._sound(), listener.detector.spans)
+        self._left: list[_Window] = []  # what one batch leaves to do joins the next
 
-    def run(self) -> Transcript:
-        listener = self._listener
-        pieces = cut(self._sound(), listener.detector.spans)
-        windows: list[_Window] = []  # what one batch leaves to do joins the next
-        cache = None
-        while windows := windows + [self._window(p) for p in islice(pieces, listener.batch - len(windows))]:
-            cache = cache or Cache(listener.network, len(windows))  # no later batch is larger
-            self._write(windows, cache)
-            windows = [left for window in windows if (left := self._settle(window))]
+    def advance(self) -> Transcript | None:
+        """Read one batch. After the last, it gives the transcript."""
+        room = self._listener.batch - len(self._left)
+        if windows := self._left + [self._window(piece) for piece in islice(self._pieces, room)]:
+            self._write(windows)
+            self._left = [left for window in windows if (left := self._settle(window))]
+        if self._left or len(windows) == self._listener.batch:
+            return None
         segments = tuple(sorted(self._segments, key=lambda segment: segment.start))
         language = self._language if segments else None
         return Transcript(language, self._samples / RATE, segments, language and language_name(language))
@@ -73,7 +74,8 @@ class Transcription:
     def _window(self, piece: Piece) -> _Window:
         return _Window(piece, self._listener.network.encode(piece.sound, self._progress))
 
-    def _write(self, windows: Sequence[_Window], cache: Cache) -> None:
+    def _write(self, windows: Sequence[_Window]) -> None:
+        cache = Cache(self._listener.network, len(windows))
         for row, window in enumerate(windows):
             self._progress()
             self._listener.network.attach(window.encoded, cache, row)
