@@ -1,0 +1,1 @@
+"""Chat about pictures: the native engine, with a model that reads them."""
