@@ -10,7 +10,7 @@ import uvicorn
 
 from gpupool.api.service import Caller, ModelCard
 from gpupool.protocol.events import Accepted, Delta, Output
-from gpupool.protocol.tasks import Task, TokenPrompt
+from gpupool.protocol.tasks import Sampling, Task, TokenPrompt
 
 KEY = "sk-right"
 MODEL = "Acme/Tiny-Chat"
@@ -74,11 +74,12 @@ class ScriptedService:
     @asynccontextmanager
     async def run(self, task, caller):
         self.tasks.append(msgspec.msgpack.decode(msgspec.msgpack.encode(task), type=Task))
-        prompts = tuple(p.ids if isinstance(p, TokenPrompt) else (0,) * PROMPT_TOKENS for p in task.prompts)
+        given = getattr(task, "prompts", ())
+        prompts = tuple(p.ids if isinstance(p, TokenPrompt) else (0,) * PROMPT_TOKENS for p in given)
         try:
             async for _ in play(self.admission):
                 pass
-            yield ScriptedStream(self, Accepted(prompts, task.sampling, "fp-1"))
+            yield ScriptedStream(self, Accepted(prompts, getattr(task, "sampling", Sampling()), "fp-1"))
         finally:
             await asyncio.sleep(0.001)  # a real service awaits as it cleans up, and must be let finish
             self.left.set()

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from gpupool.api.auth import CurrentCaller, with_user
 from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
+from gpupool.api.openai.audio import audio_routes
 from gpupool.api.openai.chat import ChatFormat
 from gpupool.api.openai.completions import CompletionFormat
 from gpupool.api.openai.embeddings import embedding_routes
@@ -25,7 +26,7 @@ from gpupool.protocol.openai.responses import ResponsesRequest
 
 def openai_routes(service: TaskService, limits: Limits) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    for routes in (embedding_routes, image_routes):
+    for routes in (audio_routes, embedding_routes, image_routes):
         router.include_router(routes(service, limits))
 
     @router.post("/chat/completions", openapi_extra=request_body(ChatRequest))
