@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 
 from gpupool import engines
 from gpupool.engines import EngineUnavailableError, LLMEngine, create_llm_engine, get_engine, list_engines
+from gpupool.engines.registry import installed_types
+from gpupool.protocol.media import ModelType
 
 PLUGIN = """
 from gpupool.engines import BaseEngine
@@ -26,16 +29,26 @@ def python(code, path=""):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", ["llm", "native", "Transformers", "LLM_native", "auto"])
+@pytest.mark.parametrize("name", ["llm", "native", "Transformers", "LLM_native"])
 def test_the_native_engine_has_several_names(name):
     assert get_engine(name) is LLMEngine
     assert type(create_llm_engine({"backend": name, "model_id": "owner/model"})) is LLMEngine
 
 
-@pytest.mark.parametrize("name", ["vllm", "llm_vllm_async", "llm_sglang", "llm_llamacpp"])
-def test_an_engine_that_this_version_lacks_is_refused_by_name(name):
-    with pytest.raises(EngineUnavailableError, match=f"has no {name} engine"):
-        create_llm_engine({"backend": name})
+@pytest.mark.parametrize(
+    ("keys", "engine"),
+    [
+        ({"backend": "LLM_vllm_async"}, "VLLMAsyncEngine"),
+        ({"backend": "vllm"}, "VLLMEngine"),
+        ({"backend": "llm_sglang"}, "SGLangEngine"),
+        ({"backend": "llm_llamacpp"}, "LlamaCppEngine"),
+        ({"model_id": "models/small.GGUF"}, "LlamaCppEngine"),
+        ({"model_id": "owner/model:Q4_K_M", "backend": "auto"}, "LlamaCppEngine"),
+        ({"model_id": "owner/model:7b", "server_url": "server.test"}, "OpenAIEngine"),
+    ],
+)
+def test_the_keys_name_or_imply_a_backend(keys, engine):
+    assert type(create_llm_engine(keys)) is getattr(engines, engine)
 
 
 def test_an_unknown_name_lists_the_known_ones():
@@ -43,11 +56,10 @@ def test_an_unknown_name_lists_the_known_ones():
         get_engine("lmm")
 
 
-def test_the_list_tells_what_can_run_and_why_not():
+def test_the_list_tells_what_can_run():
     listed = list_engines()
     assert listed[engines.get_recommended_backend()] == {"available": True, "reason": None}
-    assert listed["vllm"]["available"] is False
-    assert "no vllm engine" in listed["vllm"]["reason"]
+    assert installed_types() == list(get_args(ModelType))
 
 
 def test_every_public_name_exists():

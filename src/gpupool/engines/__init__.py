@@ -17,18 +17,38 @@ from gpupool.engines.registry import (
 from gpupool.protocol.events import TaskError
 
 if TYPE_CHECKING:
+    from gpupool.engines.embedding.engine import EmbeddingEngine, RerankEngine
+    from gpupool.engines.image.engine import ImageGenEngine
     from gpupool.engines.native.engine import LLMEngine
+    from gpupool.engines.servers.llamacpp import LlamaCppEngine
+    from gpupool.engines.servers.openai import OpenAIEngine
+    from gpupool.engines.servers.sglang import SGLangEngine
+    from gpupool.engines.servers.vllm import VLLMEngine
+    from gpupool.engines.speech.engine import WhisperEngine
+    from gpupool.engines.vision.engine import VisionEngine
+
+    VLLMAsyncEngine = VLLMEngine
 
 __all__ = [
     "ENGINE_REGISTRY",
     "BaseEngine",
+    "EmbeddingEngine",
     "EngineUnavailableError",
     "GenerationConfig",
     "GenerationResult",
+    "ImageGenEngine",
     "LLMBackend",
     "LLMBaseEngine",
     "LLMEngine",
+    "LlamaCppEngine",
+    "OpenAIEngine",
+    "RerankEngine",
+    "SGLangEngine",
     "TaskError",
+    "VLLMAsyncEngine",
+    "VLLMEngine",
+    "VisionEngine",
+    "WhisperEngine",
     "create_llm_engine",
     "get_engine",
     "get_recommended_backend",

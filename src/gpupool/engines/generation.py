@@ -9,6 +9,10 @@ from gpupool.protocol.events import FinishReason
 
 class LLMBackend(StrEnum):
     NATIVE = "native"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    LLAMACPP = "llamacpp"
+    OPENAI = "openai"
 
 
 @dataclass
@@ -30,3 +34,4 @@ class GenerationResult:
     total_tokens: int
     cached_tokens: int
     finish_reason: FinishReason
+    reasoning: str = ""  # what a thinking model wrote before its answer

@@ -4,17 +4,17 @@ import asyncio
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from queue import SimpleQueue
-from typing import Any
+from typing import Any, ClassVar
 
-from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.generation import GenerationConfig, GenerationResult, LLMBackend
-from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
-from gpupool.protocol.jobs import LLMResult, llm_result, llm_task
+from gpupool.engines.inference import event_body, read_events, run_job
+from gpupool.protocol.events import Event, Output, TaskError
+from gpupool.protocol.jobs import llm_result, llm_task
 from gpupool.protocol.limits import Limits
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.tasks import GenerateTask
 
@@ -25,19 +25,15 @@ class LLMBaseEngine(BaseEngine):
     """A backend adds `load_model`, `unload_model`, `submit` and `cancel`. Failures are `TaskError`s."""
 
     backend_type: LLMBackend
+    job_type: ClassVar[ModelType] = "llm"  # whose params `inference` takes
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        """What this machine lacks for it, beside the modules that it imports."""
+        return None
 
     def inference(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        task = self._task(params)
-        arrivals: SimpleQueue[Sequence[Event]] = SimpleQueue()
-        events: list[Event] = []
-        self.submit(task, arrivals.put)
-        try:
-            while not (events and events[-1].final):
-                events += arrivals.get()
-        finally:
-            self.cancel(task.id)  # on Ctrl-C
-        result: dict[str, Any] = to_builtins(_result(events))
-        return result
+        return run_job(self, self.job_type, params)
 
     async def generate_async(
         self, messages: Messages, config: GenerationConfig | None = None
@@ -98,7 +94,7 @@ class LLMBaseEngine(BaseEngine):
         return llm_task(params, uuid.uuid4().hex, "", Limits(), model)
 
     async def _generate(self, task: GenerateTask) -> GenerationResult:
-        result = _result([event async for event in self._events(task)])
+        result = llm_result(*read_events([event async for event in self._events(task)]))
         return GenerationResult(result.response, **asdict(result.usage), finish_reason=result.finish_reason)
 
     async def _events(self, task: GenerateTask) -> AsyncGenerator[Event, None]:
@@ -134,19 +130,6 @@ def _params(messages: Messages, config: GenerationConfig | None) -> dict[str, An
     }
 
 
-def _body(event: Event) -> Accepted | Output:
-    body = event.body
-    if isinstance(body, Failed):
-        raise TaskError(body.code, body.message, body.param)
-    return body
-
-
 def _text(event: Event) -> str:
-    body = _body(event)
+    body = event_body(event)
     return "".join(delta.text for delta in body.deltas) if isinstance(body, Output) else ""
-
-
-def _result(events: Sequence[Event]) -> LLMResult:
-    accepted, *rest = map(_body, events)
-    assert isinstance(accepted, Accepted)
-    return llm_result(accepted, [body for body in rest if isinstance(body, Output)])

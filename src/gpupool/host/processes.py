@@ -33,8 +33,11 @@ class Child:
         self.kill()
         self.writer.close()
         await self.reader.read()  # a process is not reaped while its output lies unread
-        code = await self.process.wait()
-        return f"signal {-code}" if code < 0 else f"exit code {code}"
+        return spell_exit(await self.process.wait())
+
+
+def spell_exit(code: int) -> str:
+    return f"signal {-code}" if code < 0 else f"exit code {code}"
 
 
 def python_module(name: str) -> list[str]:

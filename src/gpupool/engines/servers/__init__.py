@@ -1,0 +1,1 @@
+"""Language models that another server runs: one supervisor, one client, and a module for each backend."""
