@@ -8,6 +8,7 @@ import typer
 from gpupool.cli.connect import connect
 from gpupool.cli.display import cell, print_json, print_table
 from gpupool.cli.options import ApiKey, AsJson, DataFolder
+from gpupool.cli.placements import print_placement
 from gpupool.cli.times import about
 from gpupool.errors import GpupoolError
 
@@ -25,7 +26,7 @@ def status(
     api_key: ApiKey = None,
     data_dir: DataFolder = None,
 ) -> None:
-    """Show the pool's workers, models and queue."""
+    """Show the pool's workers, its models with their rings and downloads, and the queue."""
     from gpupool.config import ConfigError
     from gpupool.config.datadir import DataDir
     from gpupool.worker.identity import read_identity
@@ -42,19 +43,23 @@ def status(
             raise GpupoolError(f"{error}. For this machine's worker, run `gpupool status --local`") from None
         raise
     with client:
-        workers, queue = client.workers(), client.queue()
+        workers, queue, placed = client.workers(), client.queue(), client.pool_models()
     if as_json:
-        print_json({"url": client.url, "workers": workers, "queue": queue})
+        print_json({"url": client.url, "workers": workers, "queue": queue, "models": placed})
         return
     lending = sum(worker.status == "online" for worker in workers)
     summary = f"{lending} of {len(workers)} lending" if workers else "none. `gpupool invite` adds one"
     print(cell(f"Workers at {client.url}: {summary}."))
     busy = [region for region in queue if _counts(region.running) or _counts(region.waiting)]
-    models = [row for worker in workers for row in _models(worker)]
+    below = {(part.worker_id, model.model) for model in placed for part in model.parts}
+    models = [row for worker in workers for row in _models(worker, below)]
     for rows in ([*map(_worker, workers)], models, [*map(_queue, busy)]):
         if rows:
             print()
             print_table(rows)
+    for model in placed:
+        print()
+        print_placement(model)
 
 
 def _worker(worker: "WorkerView") -> Row:
@@ -72,7 +77,9 @@ def _worker(worker: "WorkerView") -> Row:
     }
 
 
-def _models(worker: "WorkerView") -> Iterator[Row]:
+def _models(worker: "WorkerView", below: set[tuple[str, str]]) -> Iterator[Row]:
+    """`below` are the workers' ids and models whose states the placements show."""
+
     def row(model: str, state: str) -> Row:
         return {"model": model, "worker": worker.name, "context": None, "tokens/s": None, "state": state}
 
@@ -80,10 +87,11 @@ def _models(worker: "WorkerView") -> Iterator[Row]:
         spill = f", {engine.spilled_bytes / 2**30:.1f} GB of it in RAM" if engine.spilled_bytes else ""
         name = f"{engine.model} ({engine.alias})" if engine.alias else engine.model
         speed = engine.tokens_per_second and f"{engine.tokens_per_second:.1f}"
-        state = f"loaded on {engine.device}, {engine.kernels} kernels{spill}"
+        held = f"layers {engine.layers.start}:{engine.layers.end} " if engine.layers else ""
+        state = f"{held}loaded on {engine.device}, {engine.kernels} kernels{spill}"
         yield row(name, state) | {"context": engine.context, "tokens/s": speed}
-    yield from (row(model, "loading") for model in worker.loading_models)
-    yield from (row(model, "not loaded") for model in worker.idle_models)
+    yield from (row(model, "loading") for model in worker.loading_models if (worker.id, model) not in below)
+    yield from (row(model, "not loaded") for model in worker.idle_models if (worker.id, model) not in below)
     yield from (row(failed.model, f"failed: {failed.problem}") for failed in worker.failed_models)
 
 
