@@ -16,6 +16,7 @@ from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
 from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
+from gpupool.server.models import FolderDoor, Reconciler, Registry, model_routes
 from gpupool.server.routes import readiness_routes
 from gpupool.server.site import Site
 from gpupool.server.store.database import open_database, sqlite_url
@@ -33,6 +34,7 @@ class Server:
     enrolment: Enrolment
     keys: Keys
     jobs: Jobs
+    registry: Registry
 
 
 @asynccontextmanager
@@ -54,12 +56,17 @@ async def serve(
         jobs = Jobs(db, meter, dispatcher, limits, retention_days, timing)
         batches = Batches(jobs, data.path / FILES_FOLDER)
 
+        registry = Registry(db, bus)
+        reconciler = Reconciler(registry, bus, timing)
+
         app = create_app(meter, limits)
+        app.add_middleware(FolderDoor, registry=registry, enrolment=enrolment)
         for router in (
             readiness_routes(dispatcher),
             pool_routes(dispatcher, enrolment.workers, jobs.backlog),
             door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),
             enrolment_routes(enrolment, dispatcher.pool, site, limits),
+            model_routes(registry, reconciler, dispatcher, limits),
             key_routes(keys, meter, db, limits),
             job_routes(jobs),
             batch_routes(batches),
@@ -68,6 +75,7 @@ async def serve(
             app.include_router(router)
 
         await enter(dispatcher.listening())
+        await enter(reconciler.running())
         await enter(meter.running())
         tls = site.certificate
         await enter(
@@ -83,4 +91,4 @@ async def serve(
         await enter(jobs.running())
         await enter(batches.running())
         stack.callback(dispatcher.stop)
-        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs)
+        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs, registry)

@@ -48,10 +48,13 @@ async def test_a_head_serves_only_while_the_ring_that_dispatch_knows_is_closed_a
     client = await stage.ask()
     for report in (RingReport(1, "closed"), RingReport(2, "joining"), RingReport(2, "broken")):
         await head.change(**part(HEAD, report))
-        assert not head.submitted and not client.error
+        assert not head.submitted
+        assert not client.error
     await head.change(**part(HEAD, RingReport(2, "closed")))
     assert client.stream.route == ("head", "tail")
-    assert not (tail.submitted or tail.loads or head.loads)
+    assert not (tail.submitted)
+    assert not (tail.loads)
+    assert not (head.loads)
 
 
 async def test_an_answer_goes_on_as_soon_as_its_head_has_a_new_ring(stage):
@@ -82,7 +85,8 @@ async def test_a_ring_with_a_guest_serves_only_keys_that_allow_guests(stage):
     await closed(stage, guest=True)
     assert "does not allow guests" in (await stage.ask()).failure.message
     assert (await stage.ask(allow_guests=True)).route == "head"
-    assert await listed(stage) == {} and await listed(stage, allow_guests=True) == {"M": 100, "nick": 100}
+    assert await listed(stage) == {}
+    assert await listed(stage, allow_guests=True) == {"M": 100, "nick": 100}
 
 
 async def test_a_ring_that_leaves_the_region_takes_no_task_that_may_not(stage):
@@ -112,7 +116,8 @@ async def test_a_key_hears_nothing_of_a_pool_model_that_it_may_not_use(stage):
     await stage.worker(model="other")
     await publish(stage, state="idle")
     failure = (await stage.ask(models=frozenset({"other"}))).failure
-    assert failure.code == "model_not_found" and "nick" not in failure.message
+    assert failure.code == "model_not_found"
+    assert "nick" not in failure.message
     assert await listed(stage, models=frozenset({"other"})) == {"other": 100}
 
 
@@ -121,7 +126,8 @@ async def test_a_task_for_a_model_of_another_type_is_refused_and_a_vision_model_
     await stage.worker("v", model="V", status={"type": "vision"})
     failure = (await stage.ask(model="e")).failure
     assert (failure.code, failure.param) == ("invalid_request", "model")
-    assert "embedding" in failure.message and "llm" in failure.message
+    assert "embedding" in failure.message
+    assert "llm" in failure.message
     assert (await stage.ask(model="v")).route == "v"
     assert stage.dispatcher.outlook("e", Caller("k"), LIVE).room == 8
     assert set(await listed(stage)) == {"E", "V"}
