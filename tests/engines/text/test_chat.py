@@ -118,7 +118,7 @@ def test_a_familys_own_template_describes_tools_and_writes_calls(family):
 def test_where_a_template_ignores_tools_the_prompt_describes_them_and_shows_calls_as_asked_for(name):
     prompt = TEMPLATES[name].render([Message("system", "Be brief."), *ROUND_TRIP], [WEATHER])
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    for text in ("Be brief.", WEATHER.description, '"Zürich"', call, "Result of weather: Rain"):
+    for text in ("Be brief.", WEATHER.description, '"Zürich"', call, "weather returned: Rain"):
         assert prompt.count(text) == 1
 
 

@@ -28,7 +28,7 @@ def reply_grammar(form: ReplyForm) -> str:
     if form.thinking:
         start = "" if form.thinks else _regex(form.thinking.start)
         rules.append(f"thought[lazy]: /{start}(?s:.*){_regex(form.thinking.end)}/")
-        thought = "thought" if form.thinks else "(SPACE? thought)?"
+        thought = "thought SPACE?" if form.thinks else "(thought SPACE?)?"
     if form.schema is not None and not form.must_call:
         rules.append(f"answer: {answer_rule(form.schema)}")
         bodies.append("answer")
@@ -42,7 +42,7 @@ def reply_grammar(form: ReplyForm) -> str:
         first = _text(dialect.opening + dialect.head)
         more = f"({_text(dialect.between + dialect.head)} call)*" if tools.parallel else ""
         bodies.append(f"{first} call {more} {_text(dialect.closing)}")
-    return "\n".join([f"start: {thought} SPACE? ({' | '.join(bodies)})", *rules])
+    return "\n".join([f"start: {thought} ({' | '.join(bodies)})", *rules])
 
 
 def arguments_grammar(tool: Tool) -> str:

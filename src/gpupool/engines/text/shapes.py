@@ -20,6 +20,7 @@ You can call tools. Each line here describes one, with the JSON schema of its ar
 To call a tool, reply in this form, once for each call:
 {call}
 The result will be sent to you. If no tool is needed, just answer."""
+_AFTER_RESULTS = "If that is enough, now answer in plain words."  # or a small model makes its call again
 
 
 class Shape(NamedTuple):
@@ -82,7 +83,10 @@ def _tools_as_text(messages: Conversation, dialect: Dialect | None) -> Conversat
 
     def as_text(message: Message) -> Message:
         if message.role == "tool":
-            label = f"Result of {names.get(message.tool_call_id or '') or message.name or 'the tool'}: "
+            name = names.get(message.tool_call_id or "") or message.name
+            label = (
+                f"The tool {name or 'called'} returned: " if dialect else f"Result of {name or 'the tool'}: "
+            )
             pictures = tuple(Picture(picture.data, len(label) + picture.at) for picture in message.pictures)
             return Message("user", label + message.content, pictures=pictures)
         if not (calls := message.tool_calls):
@@ -90,7 +94,12 @@ def _tools_as_text(messages: Conversation, dialect: Dialect | None) -> Conversat
         texts = [dialect.write(calls)] if dialect else [f"Tool call: {c.name}({c.arguments})" for c in calls]
         return _join(replace(message, tool_calls=()), *(Message("assistant", text) for text in texts))
 
-    return [as_text(message) for message in messages]
+    turns: list[Message] = []
+    for role, run in itertools.groupby(messages, key=lambda message: message.role):
+        turns += map(as_text, run)
+        if role == "tool" and dialect:
+            turns[-1] = _join(turns[-1], Message("user", _AFTER_RESULTS))
+    return turns
 
 
 def _system_as_user(messages: Conversation) -> Conversation:
