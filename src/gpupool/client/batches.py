@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import cast, get_args
 
 import msgspec
 
@@ -148,6 +149,6 @@ def _endpoint(path: Path) -> Endpoint:
     """What is wrong with a first line that cannot be read here is left for the server to say."""
     with suppress(ValueError, RecursionError), path.open("rb") as file:
         match json.loads(file.read(_FIRST_LINE_BYTES).lstrip().partition(b"\n")[0]):
-            case {"url": "/v1/completions"}:
-                return "/v1/completions"
+            case {"url": url} if url in get_args(Endpoint):
+                return cast("Endpoint", url)
     return "/v1/chat/completions"

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpupool.protocol.lanes import Lane
+from gpupool.protocol.rings import BlockRange
 
 MAX_MEDIA_BYTES = 208 * 2**20  # of a task or a result, which travels as one message within a link's queue
 
@@ -83,16 +84,23 @@ class Transcript(Struct, frozen=True, tag="transcript"):
 
 
 class HiddenTask(OneShot, frozen=True, tag="hidden"):
-    """One step of a session, which runs hidden states through all of a model's layers."""
+    """One step of a session, which runs hidden states through a model's layers."""
 
     session: str
     position: int  # of the first row. The session is first cut back to it
     max_length: int
     states: bytes | None  # a serialised tensor, [rows, hidden size]. None closes the session
+    layers: BlockRange | None = None  # only these, from one worker's first to one's last. None: all
+
+    @property
+    def rows(self) -> int:
+        """By the tensor's header, in which the first dimension follows six bytes."""
+        return int.from_bytes((self.states or b"")[6:10], "little")
 
 
 class HiddenStates(Struct, frozen=True, tag="hidden_states"):
     states: bytes
+    layers: int = 0  # in the model
 
 
 ModelType = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]

@@ -41,6 +41,8 @@ class Awaited:
         match result := output.result:
             case Embeddings() | Relevance():
                 self.prompt_tokens = result.tokens
+            case HiddenStates() if isinstance(self._task, HiddenTask):
+                self.prompt_tokens = self._task.rows
             case Images():
                 return len(result.pngs) * math.ceil(result.width * result.height / _PATCH_PIXELS)
             case Transcript():
