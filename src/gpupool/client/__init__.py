@@ -14,6 +14,8 @@ from gpupool.protocol.batches import Batch, ResultLine
 from gpupool.protocol.embeddings import EmbeddingResult, RerankResult
 from gpupool.protocol.images import ImageResult
 from gpupool.protocol.jobs import Job, LLMResult
+from gpupool.protocol.speech import SpeechResult
+from gpupool.protocol.vision import VisionResult
 
 __all__ = [
     "AsyncClient",
@@ -30,6 +32,8 @@ __all__ = [
     "RequestError",
     "RerankResult",
     "ResultLine",
+    "SpeechResult",
     "UnreachableError",
+    "VisionResult",
     "WaitTimeoutError",
 ]

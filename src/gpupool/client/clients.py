@@ -54,6 +54,8 @@ class Client:
     embed = _blocking(AsyncClient.embed)
     rerank = _blocking(AsyncClient.rerank)
     generate_image = _blocking(AsyncClient.generate_image)
+    ask_image = _blocking(AsyncClient.ask_image)
+    transcribe = _blocking(AsyncClient.transcribe)
     run = _blocking(AsyncClient.run)
     submit = _blocking(AsyncClient.submit)
     get = _blocking(AsyncClient.get)

@@ -88,7 +88,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
             model=self.config["model_id"],
             alias=self.keys.alias,
             device=self.device,
-            kernels="plain",
+            kernels=running[0].kernels,
             context=running[0].context,
             max_batch=running[0].max_batch,
             spilled_bytes=running[0].spilled_bytes,

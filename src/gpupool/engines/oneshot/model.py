@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from gpupool.engines.base import EventSink
 from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
@@ -64,6 +64,7 @@ class OneShotModel(ABC, Generic[T]):
     """Its methods are called from one thread. An exception fails only the task that caused it."""
 
     task_type: type[T]
+    kernels: Literal["tuned", "plain"] = "plain"
     context = 0  # tokens of one text, where that means anything
     max_batch = 1  # tasks that `step` takes at once
     spilled_bytes = 0  # weights that did not fit the card and live in RAM
