@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gpupool.distributed.tensors import deserialize_tensor, serialize_tensor
 from gpupool.protocol.media import EmbedTask, HiddenTask
+from gpupool.protocol.rings import BlockRange
 from gpupool.runtime.pages import PagedKVCache, PageTable
 from gpupool.runtime.sessions import IDLE_SECONDS, SessionError, Sessions, SessionStep
 from tests.distributed.circle import Circle, loaded
@@ -91,6 +92,16 @@ def test_a_bad_step_is_refused_and_its_session_goes_on(head, states):
         assert (failure.code, words in failure.message) == (code, True), failure
     torch.testing.assert_close(step(head, inputs[20:22], 20), expected[20:22], atol=1e-3, rtol=1e-4)
     step(head, None)
+
+
+def test_each_members_range_runs_on_its_own(parts, states):
+    hidden, expected = (each[:20] for each in states)
+    with Circle(*parts) as circle:
+        for engine in parts:
+            hidden = step(circle.head, hidden, layers=engine.describe().part.layers)
+        assert step(circle.head, hidden, 20).code == "not_found"
+        assert "0:1, 1:3, 3:4" in step(circle.head, hidden, layers=BlockRange(0, 2)).message
+    torch.testing.assert_close(hidden, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_session_whose_result_is_nan_breaks_no_ring(parts, states, monkeypatch):

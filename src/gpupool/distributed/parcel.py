@@ -32,6 +32,7 @@ class Parcel(NamedTuple):
 class _Packed(Struct, array_like=True):
     number: _Count
     spans: list[tuple[_Count, _Count, bytes, _Count]]  # as `Span`, with page ids as int32
+    layers: tuple[_Count, _Count] | None
     states: bytes
     spoiled_by: _Count | None
 
@@ -42,7 +43,8 @@ _DECODER = msgspec.msgpack.Decoder(_Packed)
 def pack(parcel: Parcel) -> bytes:
     spans = [(span.start, span.length, span.pages.tobytes(), span.outputs) for span in parcel.step.spans]
     states = serialize_tensor(parcel.states)
-    return msgspec.msgpack.encode(_Packed(parcel.number, spans, states, parcel.spoiled_by))
+    layers = (kept.start, kept.stop) if (kept := parcel.step.layers) else None
+    return msgspec.msgpack.encode(_Packed(parcel.number, spans, layers, states, parcel.spoiled_by))
 
 
 def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
@@ -61,7 +63,9 @@ def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
         raise BadParcel("it blames a member that it has not passed")
     if spoiled_by is None and not np.isfinite(states.numpy()).all():
         spoiled_by = sender
-    return Parcel(packed.number, Step(spans, []), states, spoiled_by)
+    return Parcel(
+        packed.number, Step(spans, [], range(*packed.layers) if packed.layers else None), states, spoiled_by
+    )
 
 
 def check_step(parcel: Parcel, pages: int, context: int) -> None:

@@ -32,10 +32,12 @@ class Executor(Protocol):
 
 
 def run_shards(shards: Sequence[ModelShard], step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
-    states = shards[0].forward(step, None if hidden is None else hidden.to(shards[0].device))
-    for shard in shards[1:]:
-        states = shard.forward(step, states.to(shard.device))
-    return states
+    if hidden is None:
+        hidden, shards = shards[0].forward(step, None), shards[1:]
+    for shard in shards:
+        if step.layers is None or shard.layers.start in step.layers:
+            hidden = shard.forward(step, hidden.to(shard.device))
+    return hidden
 
 
 def read_out(head: ModelShard, states: torch.Tensor, *, logits: bool) -> torch.Tensor:

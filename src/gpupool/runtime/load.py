@@ -148,6 +148,7 @@ def _load_shards(
         spilled_bytes=spilled,
         quantization=weights.quantization,
         hidden_size=weights.config.hidden_size,
+        bounds=(held.start, held.stop),
     )
     # Beside a fused block torch only samples, and its idle threads would spin on the kernels' cores.
     fused = info.kernels == "tuned" and is_llama_shaped(weights)

@@ -31,23 +31,21 @@ class PagedModel:
 
     def alone(self) -> PagedRunner:
         """The runner of a whole model. Closing it frees the memory."""
-        executor = LocalExecutor(self.shards)
-        return self._runner(executor, self.pages, self.info.max_batch, self.resources)
+        return self._runner(self.info, LocalExecutor(self.shards), self.pages, self.resources)
 
-    def lead(self, executor: Executor, pages: int, max_batch: int) -> PagedRunner:
+    def lead(self, executor: Executor, pages: int, max_batch: int, bounds: tuple[int, ...]) -> PagedRunner:
         """A runner within the limits of those that hold the other layers. The model outlasts it."""
-        return self._runner(
-            executor, min(pages, self.pages), min(max_batch, self.info.max_batch), ExitStack()
-        )
+        own, pages = self.info, min(pages, self.pages)
+        context, max_batch = min(own.context, pages * PAGE_SIZE), min(own.max_batch, max_batch)
+        info = replace(own, context=context, max_batch=max_batch, bounds=bounds)
+        return self._runner(info, executor, pages, ExitStack())
 
     def close(self) -> None:
         self.shards.clear()
         self.resources.close()
 
-    def _runner(self, executor: Executor, pages: int, max_batch: int, resources: ExitStack) -> PagedRunner:
-        info = replace(self.info, context=min(self.info.context, pages * PAGE_SIZE), max_batch=max_batch)
+    def _runner(self, info: RunnerInfo, executor: Executor, pages: int, resources: ExitStack) -> PagedRunner:
         cache = PagedKVCache(pages, self.prefix_cache)
-        scheduler = Scheduler(cache, max_batch, self.step_rows, executor.depth)
-        return PagedRunner(
-            info, scheduler, Sessions(cache, self.step_rows), executor, self.threads, resources
-        )
+        scheduler = Scheduler(cache, info.max_batch, self.step_rows, executor.depth)
+        sessions = Sessions(cache, self.step_rows)
+        return PagedRunner(info, scheduler, sessions, executor, self.threads, resources)

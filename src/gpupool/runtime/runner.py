@@ -20,6 +20,7 @@ class RunnerInfo:
     spilled_bytes: int = 0
     quantization: str | None = None
     hidden_size: int = 0  # of a paged model
+    bounds: tuple[int, ...] = (0,)  # of a paged model: the layers where machines' ranges begin and end
 
 
 @dataclass(frozen=True)

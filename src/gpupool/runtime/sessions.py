@@ -30,6 +30,7 @@ class SessionStep:
     session: Hashable
     position: int  # of the first row. The session is first cut back to it
     hidden: torch.Tensor  # float32 [rows, hidden size], in RAM
+    layers: range | None = None  # the same in all of a session's steps
 
 
 @dataclass(eq=False)
@@ -119,17 +120,18 @@ class Sessions:
 
     def plan(self) -> SessionPlan | None:
         self._expire()
-        spans, inputs, works, room = [], [], [], self._step_rows
+        works: list[_Work] = []
+        spans, inputs, room = [], [], self._step_rows
         for work in self._working.values():
             rows = work.step.hidden[work.planned : work.planned + room]
-            if count := len(rows):
+            if (count := len(rows)) and not (works and works[0].step.layers != work.step.layers):
                 start = work.step.position + work.planned
                 spans.append(Span(start, count, work.table.pages[: pages_for(start + count)], count))
                 inputs.append(rows)
                 works.append(work)
                 work.planned += count
                 room -= count
-        return SessionPlan(Step(spans, []), torch.cat(inputs), works) if works else None
+        return SessionPlan(Step(spans, [], works[0].step.layers), torch.cat(inputs), works) if works else None
 
     def commit(self, plan: SessionPlan, states: torch.Tensor) -> list[Progress]:
         progress = []

@@ -35,6 +35,7 @@ class Step:
 
     spans: list[Span]
     tokens: list[int]  # one for each row; empty where hidden states are the input
+    layers: range | None = None  # whole shards, to which a step on hidden states may keep. None: all
 
     @cached_property
     def layout(self) -> Layout:

@@ -82,6 +82,7 @@ class Head(Member):
                 executor,
                 pages=max(min(part.tokens for part in parts) // PAGE_SIZE, 1),
                 max_batch=min(part.seats or self.model.info.max_batch for part in parts),
+                bounds=(0, *(part.layers.end for part in parts)),
             )
 
             def exited() -> None:

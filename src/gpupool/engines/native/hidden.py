@@ -1,6 +1,7 @@
 """A session's step, between the protocol's task and the runtime's."""
 
 import itertools
+from collections.abc import Hashable
 
 import torch
 
@@ -31,6 +32,11 @@ def admit_step(task: HiddenTask, info: RunnerInfo) -> SessionStep | None:
             f"Send floating-point ones of the shape [rows, {info.hidden_size}], with at least one row."
         )
         raise TaskError("invalid_request", message, "states")
+    layers = range(task.layers.start, task.layers.end) if task.layers else None
+    if layers is not None and not (layers and {layers.start, layers.stop} <= set(info.bounds)):
+        held = ", ".join(f"{start}:{end}" for start, end in itertools.pairwise(info.bounds))
+        message = f"No machines hold just layers {layers.start}:{layers.stop}, but {held}. Refresh the route."
+        raise TaskError("invalid_request", message, "layers")
     if task.position < 0:
         raise TaskError("invalid_request", "The position is negative. Count rows from 0.", "position")
     end = task.position + len(hidden)
@@ -41,7 +47,7 @@ def admit_step(task: HiddenTask, info: RunnerInfo) -> SessionStep | None:
     hidden = hidden.float()
     if not hidden.isfinite().all():
         raise TaskError("invalid_request", "The states hold NaN or infinity. Send finite ones.", "states")
-    return SessionStep(next(_step_ids), _name(task), task.position, hidden)
+    return SessionStep(next(_step_ids), _name(task), task.position, hidden, layers)
 
 
 def start_step(runner: Runner, task: HiddenTask, step: SessionStep | None) -> None:
@@ -57,10 +63,11 @@ def start_step(runner: Runner, task: HiddenTask, step: SessionStep | None) -> No
         raise TaskError(error.code, str(error), "position" if error.code == "not_found" else None) from None
 
 
-def step_output(states: torch.Tensor | None) -> Output:
-    return Output((), last=True, result=HiddenStates(b"" if states is None else serialize_tensor(states)))
+def step_output(states: torch.Tensor | None, info: RunnerInfo) -> Output:
+    data = b"" if states is None else serialize_tensor(states)
+    return Output((), last=True, result=HiddenStates(data, layers=info.bounds[-1]))
 
 
-def _name(task: HiddenTask) -> tuple[str, str]:
-    """The salt is the key's, so no key can reach another's session."""
-    return task.cache_salt, task.session
+def _name(task: HiddenTask) -> Hashable:
+    """The salt is the key's, so no key can reach another's session. Pages are good only for their layers."""
+    return task.cache_salt, task.session, task.layers

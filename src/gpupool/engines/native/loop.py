@@ -173,7 +173,7 @@ class StepLoop:
             start_step(self.runner, task, step)
             self._emit(run, Accepted(fingerprint=self.model.fingerprint))
             if step is None:
-                self._emit(run, step_output(None))
+                self._emit(run, step_output(None, self.runner.info))
             else:
                 run.step, self._owners[step.id] = step.id, run
 
@@ -185,7 +185,7 @@ class StepLoop:
         for run, items in by_run.items():
             with self._contained(run):
                 if (states := items[0].states) is not None:
-                    self._emit(run, step_output(states))
+                    self._emit(run, step_output(states, self.runner.info))
                 elif deltas := tuple(delta for item in items for delta in self._advance_choice(run, item)):
                     self._emit(run, Output(deltas, last=not run.unfinished))
 
