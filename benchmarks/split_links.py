@@ -1,9 +1,9 @@
 """Time a model split over a slow link, beside what `plan` predicted before it was loaded.
 
 Two workers of one thread each run on this machine. One reaches the server through a proxy, and hops are
-relayed, so a token crosses the proxy once each way. Its compute is its time on one worker that holds the whole
-model, measured in turn with it. The exit status is 1 if a token behind a delay costs more than its compute and
-the delays plus 10%, or if a prediction is out by more than 25%.
+relayed, so a token crosses the proxy once each way. Its compute is its time on one worker that holds the
+whole model, measured in turn with it. The exit status is 1 if a token behind a delay costs more than its
+compute and the delays plus 10%, or if a prediction is out by more than 25%.
 """
 
 import argparse

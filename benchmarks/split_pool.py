@@ -17,6 +17,7 @@ import httpx2
 from recovery import PATIENCE, Program
 
 from gpupool.client import Client
+from gpupool.client.address import Address, api_url
 from gpupool.protocol.pool_models import ModelView, PlanView
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,9 +44,10 @@ class Pool:
         self._server = server = Program(self._folder / "server", ["server", "--port", "0"], {})
         stack.callback(server.kill)
         server.wait_for(server.data.url)
-        self.url, self.key = str(server.data.url()), server.data.admin_key()
-        self.admin = stack.enter_context(Client(self.url, api_key=self.key))
-        headers = {"Authorization": f"Bearer {self.key}"}
+        self.url, key = str(server.data.url()), server.data.admin_key()
+        self.address = Address(api_url(self.url), key)
+        self.admin = stack.enter_context(Client(self.url, api_key=key))
+        headers = {"Authorization": f"Bearer {key}"}
         self._http = stack.enter_context(
             httpx2.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
         )

@@ -1,9 +1,9 @@
 """Time the gap that a lost stage leaves when a stand-in is ready, and the speed at given rates of failure.
 
 Four workers of one thread each run on this machine: two stages, and a stand-in for each. For a rate of one in
-N steps, an answer has N tokens, and a stage's worker is killed at a random one: the head and the last stage in
-turn. It is started again between answers, untimed, so a stand-in is always ready. Each answer is compared with
-an undisturbed one of the same length. The exit status is 1 if the gap in a short answer reaches 3 s.
+N steps, an answer has N tokens, and a stage's worker is killed at a random one: the head and the last stage
+in turn. It is started again between answers, untimed, so a stand-in is always ready. Each answer is compared
+with an undisturbed one of the same length. The exit status is 1 if the gap in a short answer reaches 3 s.
 """
 
 import argparse

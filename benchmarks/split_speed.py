@@ -6,7 +6,6 @@ if two stages reach less than 0.85 of one worker's single speed, or less than 1.
 
 import argparse
 import sys
-from contextlib import closing
 from statistics import median
 
 from split_pool import MODEL, pool
@@ -26,8 +25,8 @@ def main() -> None:
     with (
         pool(args.model) as whole,
         pool(args.model) as split,
-        closing(Endpoint(whole.url, whole.key)) as to_whole,
-        closing(Endpoint(split.url, split.key)) as to_split,
+        Endpoint(whole.address) as to_whole,
+        Endpoint(split.address) as to_split,
     ):
         whole.add_worker("whole", split=False)
         for name in ("one", "two"):
