@@ -56,8 +56,10 @@ def choose(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
 
 
 def take_rows(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
-    """Some rows, given in rising order. All of them is the tensor itself."""
-    return tensor if len(rows) == len(tensor) else tensor[upload(rows, torch.int64, tensor.device)]
+    """Some rows, given in rising order. All of them, or none, is a view and not a copy."""
+    if len(rows) in (0, len(tensor)):
+        return tensor[: len(rows)]
+    return tensor[upload(rows, torch.int64, tensor.device)]
 
 
 def _adjust(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
