@@ -1,19 +1,27 @@
-"""A real worker with scripted engines, whose server is down. Tests hand tasks straight to its desk."""
+"""A real worker with scripted engines, whose server is down or is the test. Tasks go to its desk."""
 
 import asyncio
 import json
+import os
 import socket
 import time
-from contextlib import asynccontextmanager
+import uuid
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from unittest.mock import patch
 
+import msgspec
 import psutil
 from msgspec import structs
+from websockets.asyncio.server import serve
 
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.protocol.events import Output, TaskError
-from gpupool.transport.dial import Remote
+from gpupool.protocol.frames import Assign, Status, ToServer
+from gpupool.transport.dial import Remote, WebSocket
+from gpupool.transport.link import Link, encode
+from gpupool.transport.pieces import LinkError
 from gpupool.worker.control import request
 from gpupool.worker.uplink import Uplink
 from gpupool.worker.worker import Worker
@@ -108,3 +116,45 @@ async def lender(folder, *, clock=time.time, timing=None, stop=None, **settings)
         worker = Worker(WorkerConfig(**settings), data, uplink, timing, SCRIPTED, clock)
         async with worker.running(stop):
             yield Lender(folder, worker, data)
+
+
+class PoolLender(Lender):
+    """`status` is the latest that came over the link."""
+
+    status = link = None
+
+    async def serve(self, connection):
+        self.link = Link(WebSocket(connection), msgspec.msgpack.Decoder(ToServer), QUICK)
+        with suppress(LinkError):
+            await self.link.greet("server", "worker")
+            await self.link.run(self.hear)
+
+    def hear(self, frame):
+        if isinstance(frame, Status):
+            self.status = frame
+
+    def send(self, frame):
+        self.link.send(encode(frame))
+
+    async def assign(self, *models):
+        self.send(assign := Assign(uuid.uuid4().hex, models))
+        await until(lambda: self.status.assign == assign.id)
+
+    def kill(self, layers):
+        pids = {keys["layers"]: pid for keys, pid in zip(self.loads, self.journal("loading"), strict=True)}
+        psutil.Process(int(pids[layers])).kill()
+
+
+@asynccontextmanager
+async def pool_lender(folder, takes=True, **settings):
+    """With `takes`, it takes the pool's models."""
+    async with serve(lambda connection: it.serve(connection), "127.0.0.1", 0) as server:
+        uplink = Uplink(Remote(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"), "token")
+        data = DataDir(folder / "data")
+        it = PoolLender(folder, Worker(WorkerConfig(**settings), data, uplink, QUICK, SCRIPTED), data)
+        with patch.dict(os.environ, SCRIPTED_FOLDER=str(folder)):
+            async with it.worker.running():
+                if takes:
+                    it.worker.serve_pool()
+                await until(lambda: it.status and (it.status.capacity or not takes))
+                yield it

@@ -8,7 +8,11 @@ resumes from them and from `generated`.
 
 The engine notes what happens to it in a journal, in its `folder`. That key, `name`, `max_batch` and
 `fingerprint` may also be given as SCRIPTED_FOLDER and so on. A model needs `need_gb`, and each card of the
-JSON list in SCRIPTED_CARDS has so many GB.
+JSON list in SCRIPTED_CARDS has so many GB. A pool model needs what its assignment says.
+
+With `layers` it holds a part of a model that has SCRIPTED_LAYERS (30), and a head's ring closes once its
+probe has come round. Files in the folder steer it: `hold` stalls a load and `download` a download, and
+`missing` and `gated` fail them.
 """
 
 import json
@@ -18,15 +22,20 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import get_args
 
 from msgspec.structs import replace
 
 from gpupool.engines.base import BaseEngine
-from gpupool.errors import ModelError
+from gpupool.errors import AccessError, ModelError
+from gpupool.protocol.assignments import Card
 from gpupool.protocol.events import Accepted, Delta, Event, Failed, Output
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.rings import BlockRange, Part, RingReport
 from gpupool.protocol.tasks import ChatPrompt, TokenPrompt
 from gpupool.worker.child import EngineHost
+from gpupool.worker.pipe import Found, Need
 from gpupool.worker.placement import Space
 
 
@@ -86,18 +95,31 @@ class Run:
 
 
 class ScriptedHost(EngineHost):
-    def measure_space(self, cards, max_memory_gb):
+    def measure_space(self, errand):
         sizes = json.loads(os.environ.get("SCRIPTED_CARDS", "[64]"))
-        free = {card: sizes[card] * 2**30 for card in cards or range(len(sizes))}
-        return Space(free, 0, max_memory_gb and int(max_memory_gb * 2**30), ram=0, greedy=True)
+        free = {card: int(sizes[card] * 2**30) for card in errand.cards or range(len(sizes))}
+        cap = errand.max_memory_gb and int(errand.max_memory_gb * 2**30)
+        cards = tuple(
+            Card(number, "cpu", min(room, cap or room), 1e10, 1e11) for number, room in free.items()
+        )
+        return Space(free, 0, cap, ram=0, greedy=True, cards=cards, types=get_args(ModelType))
 
-    def measure_model(self, keys, space):
+    def measure_model(self, errand):
+        keys = errand.keys
+        engine = ScriptedEngine(keys)
         if keys.get("load") == "unfetchable":
             raise ModelError("No such model. Check its name.")
-        if keys.get("load") == "endless download":
-            ScriptedEngine(keys).note("fetching", os.getpid())
-            threading.Event().wait()
-        return int(keys.get("need_gb", 1) * 2**30)
+        if (engine.folder / "gated").exists():
+            raise AccessError("The model is gated.")
+        if keys.get("load") == "endless download" or (engine.folder / "download").exists():
+            self.show_progress(1, 4)
+            engine.note("fetching", os.getpid())
+            while keys.get("load") or (engine.folder / "download").exists():
+                time.sleep(0.01)
+        return Need(1 if keys.get("pool_model") else int(keys.get("need_gb", 1) * 2**30))
+
+    def find_model(self, errand):
+        return Found(errand.candidates[-1])
 
 
 class ScriptedEngine(BaseEngine):
@@ -121,6 +143,7 @@ class ScriptedEngine(BaseEngine):
         if self.config.get("load") == "raise":
             raise ValueError("two\nlines")
         self.runs = {}
+        self.ring = None
         self.changed = threading.Condition()
         self.loaded = True
         threading.Thread(target=self.step_forever, daemon=True).start()
@@ -134,7 +157,42 @@ class ScriptedEngine(BaseEngine):
     def describe(self):
         keys = self.config
         batch = int(setting(keys, "max_batch", 8))
-        return EngineInfo(keys["model_id"], keys.get("alias"), "cpu", "plain", 99, batch, 0, self.fingerprint)
+        info = EngineInfo(keys["model_id"], keys.get("alias"), "cpu", "plain", 99, batch, 0, self.fingerprint)
+        total = int(os.environ.get("SCRIPTED_LAYERS", 30))
+        start, end = map(int, keys.get("layers", f"0:{total}").split(":"))
+        part = Part(BlockRange(start, end), total, 99, self.fingerprint)
+        return info if (start, end) == (0, total) else replace(info, part=part)
+
+    def join(self, ring, index, send, report):
+        self.leave()
+        self.note("joined", ring.epoch)
+        self.ring = ring, index, send, report, (over := threading.Event())
+
+        def probe():
+            while not over.wait(0.02):
+                send(b"probe")
+
+        if index == 0:
+            threading.Thread(target=probe, daemon=True).start()
+
+    def receive(self, hop):
+        if self.ring:
+            ring, index, send, report, over = self.ring
+            if index:
+                send(hop)
+            else:
+                over.set()
+                report(RingReport(ring.epoch, "closed"))
+
+    def leave(self):
+        if self.ring:
+            self.ring[-1].set()
+            self.ring = None
+            with self.changed:
+                runs, self.runs = self.runs.values(), {}
+            failure = Failed("interrupted", "The ring has changed.")
+            for run in runs:
+                self.sink([Event(run.task.id, run.task.attempt, run.index, failure)])
 
     def submit(self, task, sink):
         run = Run(task, setting(self.config, "name"), self.fingerprint)

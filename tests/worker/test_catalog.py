@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpupool.protocol.assignments import Card
 from gpupool.worker.catalog import shortlist
-from gpupool.worker.survey import Machine
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,12 +19,17 @@ SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ],
 )
 def test_the_best_model_fits_and_is_quick_enough_to_read(gigabytes, bandwidth, best):
-    models = shortlist(Machine("cpu", int(gigabytes * 2**30), bandwidth))
+    models = shortlist(Card(0, "cpu", int(gigabytes * 2**30), bandwidth, 1))
     assert (models[0], models[-1]) == (best, SMALLEST)
 
 
 def test_an_owner_who_names_only_the_type_gets_its_default_or_else_a_smaller_model():
-    roomy = shortlist(Machine("cuda:0", 80 * 2**30, 3e12), from_default=True)
+    roomy = shortlist(Card(0, "cuda", 80 * 2**30, 3e12, 1), from_default=True)
     assert roomy[:2] == ["Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
-    small = shortlist(Machine("cuda:0", 8 * 2**30, 3e11), from_default=True)
+    small = shortlist(Card(0, "cuda", 8 * 2**30, 3e11, 1), from_default=True)
     assert small[0] == "Qwen/Qwen2.5-1.5B-Instruct"
+
+
+def test_each_other_type_has_its_default_where_that_fits_and_else_a_smaller_model():
+    roomy, tight = (shortlist(Card(0, "cpu", size * 2**30, 1, 1), "whisper") for size in (64, 2))
+    assert (roomy[0], tight[0]) == ("openai/whisper-large-v3", "openai/whisper-small")

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpupool.worker.placement import Share, Space, Tenant, make_way, place
+from gpupool.worker.placement import Claim, Share, Space, Tenant, make_way, place
 
 
 def space(*cards, overhead=0, cap=None, greedy=True):
@@ -14,7 +14,7 @@ def place_all(needs, room):
     held = {}
     for number, need in enumerate(needs):
         others = [each for other, each in enumerate(needs) if other != number and other not in held]
-        if share := place(need, others, list(held.values()), room):
+        if share := place(Claim(need), list(map(Claim, others)), list(held.values()), room):
             held[number] = share
     return held
 
@@ -60,16 +60,29 @@ def test_no_card_and_no_cap_is_ever_overfilled(needs, cards, overhead, cap):
 def test_the_least_recently_used_go_and_no_more_than_must():
     tenants = {"new": Tenant(Share(0, 40), used=1), "old": Tenant(Share(0, 50), used=5)}
     tenants["oldest"] = Tenant(Share(0, 10), used=9)
-    assert make_way(10, "live", tenants, space(100)) == ["oldest"]
-    assert make_way(50, "live", tenants, space(100)) == ["old"]
-    assert make_way(60, "live", tenants, space(100)) == ["oldest", "old"]
+    assert make_way(Claim(10), "live", tenants, space(100)) == ["oldest"]
+    assert make_way(Claim(50), "live", tenants, space(100)) == ["old"]
+    assert make_way(Claim(60), "live", tenants, space(100)) == ["oldest", "old"]
 
 
 def test_queued_work_waits_for_live_use_and_for_other_queued_work_to_have_its_turn():
     def goes(lane, **tenant):
-        return make_way(60, lane, {"it": Tenant(Share(0, 100), **tenant)}, space(100)) == ["it"]
+        return make_way(Claim(60), lane, {"it": Tenant(Share(0, 100), **tenant)}, space(100)) == ["it"]
 
     assert [goes(lane, used_live=5) for lane in ("live", "job", "batch")] == [True, False, False]
     assert [goes("job", busy=True, loaded=loaded) for loaded in (5, 500)] == [False, True]
     assert goes("job", loaded=5)
     assert not goes("live", arriving=True)
+
+
+def test_a_model_goes_on_the_card_that_it_was_given_or_nowhere():
+    assert place(Claim(10, card=0), (), (), space(50, 80)) == Share(0, 50)
+    assert place(Claim(10, card=0), (), [Share(0, 45)], space(50, 80)) is None
+    assert place(Claim(10, card=2), (), (), space(50, 80)) is None
+
+
+def test_a_kept_model_gives_up_only_its_spare_pages_and_does_so_last():
+    tenants = {"kept": Tenant(Share(0, 70), used=9, keeps=40), "other": Tenant(Share(0, 30), used=1)}
+    assert make_way(Claim(30), "live", tenants, space(100)) == ["other"]
+    assert make_way(Claim(60), "live", tenants, space(100)) == ["other", "kept"]
+    assert make_way(Claim(61), "live", tenants, space(100)) is None

@@ -2,19 +2,26 @@
 
 import pytest
 
+from gpupool.errors import ModelError
+from gpupool.worker import sizing
+from gpupool.worker.pipe import MeasureModel, MeasureSpace
 from gpupool.worker.placement import Space
-from gpupool.worker.sizing import measure_model, measure_space
+from gpupool.worker.space import measure_space
 
 WEIGHTS = 134_515_008  # of SmolLM2-135M
 TOKEN = 2 * 30 * 3 * 64  # keys and values: layers, heads, and the size of each
-CPU, CARD = (Space({0: 2**34}, 0, None, ram, greedy=True) for ram in (0, 2**34))
+CPU, CARD = (Space({0: 2**34}, 0, None, ram, greedy=True, on_card=bool(ram)) for ram in (0, 2**34))
+
+
+def measure_model(keys, space):
+    return sizing.measure_model(MeasureModel(keys, "llm", space)).bytes
 
 
 @pytest.mark.parametrize(
     ("keys", "space", "need"),
     [
         ({}, CPU, 2 * WEIGHTS + 8192 * TOKEN * 4),
-        ({"context": 100}, CARD, 2 * WEIGHTS + 100 * TOKEN * 2),
+        ({"context": 96}, CARD, 2 * WEIGHTS + 96 * TOKEN * 2),
         ({"dtype": "float32", "kv_cache_gb": 1}, CPU, 4 * WEIGHTS + 2**30),
     ],
 )
@@ -29,5 +36,25 @@ def test_quantised_weights_need_less(smol):
 
 
 def test_the_space_carries_the_owners_cap():
-    space = measure_space([0], 1.5)
+    space = measure_space(MeasureSpace([0], 1.5, in_full=True))
     assert (list(space.free), space.cap, space.greedy) == ([0], 1.5 * 2**30, True)
+    assert (space.cards[0].memory_bytes, "llm" in space.types) == (1.5 * 2**30, True)
+
+
+def test_the_parts_of_a_model_need_what_the_whole_does(smol):
+    head, rest, whole = (
+        measure_model({"model_id": str(smol), "layers": each}, CPU) for each in ("0:12", "12:30", None)
+    )
+    assert head + rest == whole
+
+
+def test_an_attached_server_needs_no_memory_and_no_download():
+    assert measure_model({"model_id": "not/anywhere", "server_url": "http://127.0.0.1:1"}, CPU) == 0
+
+
+@pytest.mark.parametrize("name", ["{}", "./mine", "mine", "~/mine", "mine.gguf"])
+def test_the_server_cannot_name_a_path_on_this_machine(smol, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").symlink_to(smol)
+    with pytest.raises(ModelError, match="a path on this machine"):
+        measure_model({"model_id": name.format(smol), "pool_model": True}, CPU)

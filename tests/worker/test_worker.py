@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 
+from gpupool.cli.first_models import load_first_models
+from gpupool.config import WorkerConfig
 from tests.server.rig import MODEL, task, until
 from tests.worker.lender import lender
 
@@ -107,10 +109,13 @@ async def test_lending_ends_as_soon_as_the_program_is_told_to_stop(tmp_path):
 
 async def test_each_offered_type_is_served_and_one_with_no_model_gets_its_default(tmp_path):
     engines = {"llm": {"model_id": "chat"}, "vision": {"model_id": "not offered"}}
-    async with lender(tmp_path, engines=engines, supported_types=["llm", "whisper"]) as it:
-        assert all([await model.loaded() for model in it.worker.add_named()])
-        served = [(each.type, each.model) for each in it.worker.status().models]
-        assert served == [("llm", "chat"), ("whisper", "openai/whisper-large-v3")]
+    settings = {"engines": engines, "supported_types": ["llm", "whisper"]}
+    async with lender(tmp_path, **settings) as it:
+        await load_first_models(it.worker, WorkerConfig(**settings))
+        status = it.worker.status()
+        served = [(each.type, each.model, each.state) for each in status.models]
+        assert served == [("llm", "chat", "ready"), ("whisper", "openai/whisper-large-v3", "ready")]
+        assert status.capacity is None
 
 
 @pytest.mark.parametrize("policy", [None, "ACTIVE"])

@@ -1,45 +1,73 @@
-"""The models that a worker starts with: those that its owner named, or else the best that suits it."""
+"""The models that a worker starts with: those that its owner named, or else the best that suit it."""
 
-from gpupool.cli.lifetime import say
+from gpupool.cli.lifetime import first_of, say
 from gpupool.cli.terminal import tell
-from gpupool.config import LLMConfig, WorkerConfig
+from gpupool.config import WorkerConfig
 from gpupool.errors import ModelError
+from gpupool.protocol.assignments import Card
 from gpupool.worker.catalog import shortlist
 from gpupool.worker.model import Model
-from gpupool.worker.survey import survey_machine
+from gpupool.worker.named import Named, named_models, open_choices
 from gpupool.worker.worker import Worker
 
 
 def chooses_model(config: WorkerConfig) -> bool:
-    return config.serves("llm") and not any(llm.model_id for llm in config.engines.llm)
+    return bool(open_choices(config, chat=True))
 
 
-async def load_first_models(worker: Worker, config: WorkerConfig) -> list[Model]:
-    """One that fails stops no other. Raises `ModelError` if all do."""
-    chooses = chooses_model(config)
-    named = worker.add_named()
+async def load_first_models(worker: Worker, config: WorkerConfig, chat: bool = True) -> list[Model]:
+    """One that fails stops no other. Raises `ModelError` if all do.
+
+    With `chat`, a worker that names no model chooses a chat model, besides taking the pool's.
+    """
+    choices = open_choices(config, chat)
+    if not named_models(config):
+        worker.serve_pool()
+    elif choices:
+        worker.survey()
+    first = [(model, list[str]()) for model in worker.add_named()]
+    if choices:
+        if worker.status().lending.reason:
+            say("A model will be chosen once this machine is lending.")
+        await worker.until_lending()
+        say("Measuring this machine to choose a model (--model names one) ...")
+        card = await _best_card(worker)
+        say(f"{card.device}: {card.memory_bytes / 2**30:.1f} GB free, {card.bandwidth / 1e9:.0f} GB/s")
+        for kind, keys in choices:
+            untried = shortlist(card, kind, from_default=kind in (config.supported_types or ()))
+            first.append((worker.add(keys | {"model_id": untried.pop(0)}, kind), untried))
     usable: list[Model] = []
-    for model in named:
+    for model, untried in first:
         try:
-            await _load(model)
+            usable.append(await _load(worker, model, untried))
         except ModelError as error:
-            if not (usable or chooses) and model is named[-1]:
+            if not usable and model is first[-1][0]:
                 raise
             tell(f"Going on without {model.name}: {error}")
-        else:
-            usable.append(model)
-    if chooses:
-        usable.append(await _load_best(worker, config))
     return usable
 
 
+async def fill_empty_pool(worker: Worker, config: WorkerConfig) -> None:
+    """Until the admin adds a model, offer a chat model that suits. Only a request starts its download."""
+    offered: list[Model] = []
+
+    async def offer(choice: Named) -> None:
+        candidates = shortlist(await _best_card(worker))
+        await worker.pool.pool_was_empty.wait()
+        if model_id := await worker.find_model(choice.keys, candidates):
+            offered.append(worker.add(choice.keys | {"model_id": model_id}, on_demand=True))
+            say(f"The pool has no model yet, so this worker offers {model_id}. A request downloads it.")
+        await worker.pool.pool_has_models.wait()
+
+    for choice in open_choices(config, chat=True):
+        if choice not in open_choices(config, chat=False):
+            await first_of(offer(choice), worker.pool.pool_has_models.wait())
+    for model in offered:
+        worker.discard(model)
+
+
 def model_rows(models: list[Model]) -> list[str]:
-    return [
-        f"Model:   {model.name} ({info.device}, {info.kernels} kernels, {info.context:,} tokens of context)"
-        if (info := model.status.info)
-        else f"Model:   {model.name} (not loaded yet)"
-        for model in models
-    ]
+    return [f"Model:   {model.title} ({_description(model)})" for model in models]
 
 
 def waiting_rows(worker: Worker) -> list[str]:
@@ -47,31 +75,30 @@ def waiting_rows(worker: Worker) -> list[str]:
     return [f"Waiting: this machine is not lending now, since {reason}"] if reason else []
 
 
-async def _load(model: Model) -> bool:
-    """False at once if the owner's rules, or another model, make it wait."""
-    if model.status.state == "loading":
-        say(f"Loading {model.status.model} ...")
-    return await model.loaded() is not None
+def _description(model: Model) -> str:
+    if (info := model.status.info) is None:
+        return "not loaded yet"
+    if model.status.type not in ("llm", "vision"):
+        return f"{info.device}, for {model.status.type} tasks"
+    return f"{info.device}, {info.kernels} kernels, {info.context:,} tokens of context"
 
 
-async def _load_best(worker: Worker, config: WorkerConfig) -> Model:
-    if worker.status().lending.reason:
-        say("A model will be chosen once this machine is lending.")
-    await worker.until_lending()
-    say("Measuring this machine to choose a model (--model names one) ...")
-    machine = await worker.while_lending(lambda: survey_machine(config.gpu.card, config.gpu.max_memory_gb))
-    say(f"{machine.device}: {machine.memory_bytes / 2**30:.1f} GB free, {machine.bandwidth / 1e9:.0f} GB/s")
-    keys = config.engine_keys(config.engines.llm[0] if config.engines.llm else LLMConfig())
-    untried = shortlist(machine, from_default="llm" in (config.supported_types or ()))
+async def _best_card(worker: Worker) -> Card:
+    return max((await worker.measured()).cards, key=lambda card: card.memory_bytes)
+
+
+async def _load(worker: Worker, model: Model, untried: list[str]) -> Model:
+    """The model, or the first to load of those that may stand in for it."""
     while True:
-        model = worker.add(keys | {"model_id": untried.pop(0)})
         try:
-            while not await _load(model):
-                await worker.until_lending()
+            if model.status.state == "loading":
+                say(f"Loading {model.status.model} ...")
+            if await model.loaded() or not worker.status().lending.reason or not untried:
+                return model
+            await worker.until_lending()
         except ModelError as error:
             if not untried:
                 raise
             tell(f"Passing over {model.status.model}: {error}")
             worker.discard(model)
-        else:
-            return model
+            model = worker.add({**model.keys, "model_id": untried.pop(0)}, model.kind)

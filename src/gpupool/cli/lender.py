@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from gpupool.cli.first_models import load_first_models, model_rows, waiting_rows
+from gpupool.cli.first_models import fill_empty_pool, load_first_models, model_rows, waiting_rows
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig, load_config
 from gpupool.config.datadir import DataDir
@@ -50,15 +50,19 @@ async def _lend(config: WorkerConfig, data: DataDir, stop: asyncio.Event) -> Non
     uplink = Uplink(member.remote, member.token, config.poll_interval)
 
     async def start() -> None:
-        models = await load_first_models(worker, config)
+        models = await load_first_models(worker, config, chat=False)
+        if worker.pool.open and not worker.status().lending.reason:
+            await worker.measured()
         await uplink.linked.wait()
         rows = [
             f"Worker:  {config.name} ({member.worker_id})",
             f"Server:  {member.remote}",
             *model_rows(models),
+            *["Models:  those that the pool's admin adds, with `gpupool model add`"] * worker.pool.open,
             *waiting_rows(worker),
         ]
         say("\n".join(["", "The worker is ready. Ctrl-C stops it.", "", *rows, ""]))
+        await fill_empty_pool(worker, config)
 
     async with lending(config, data, member.worker_id, uplink, Timing(), stop) as worker, meanwhile(start()):
         await stop.wait()

@@ -1,6 +1,7 @@
 """The keys of each kind of engine."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -121,9 +122,14 @@ class LLMConfig(_TextConfig):
     executable: str | None = None
     server_url: str | None = None
     api_key: Secret = None
+    images: bool = False  # the model on another server takes them
     vllm: VLLMConfig = VLLMConfig()
     sglang: SGLangConfig = SGLangConfig()
     llamacpp: LlamaCppConfig = LlamaCppConfig()
+
+    @property
+    def layer_range(self) -> range | None:
+        return range(*map(int, self.layers.split(":"))) if self.layers else None
 
     @property
     def native_quantization(self) -> Quantization | None:
@@ -166,6 +172,12 @@ class EnginesConfig(Section):
     whisper: list[WhisperConfig] = Field(default_factory=list)
     embedding: list[EmbeddingConfig] = Field(default_factory=list)
     rerank: list[RerankConfig] = Field(default_factory=list)
+
+    @classmethod
+    def entry(cls, kind: str, keys: Mapping[str, Any]) -> EngineConfig:
+        """The keys of one engine of that type, checked."""
+        section: type[EngineConfig] = get_args(cls.model_fields[kind].annotation)[0]
+        return section.parse(keys)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -73,6 +73,11 @@ class LoadControlConfig(Section):
         )
         return None if start == end else (time(*divmod(start, 60)), time(*divmod(end, 60)))
 
+    @property
+    def counts_tasks(self) -> bool:
+        """Whether a rule depends on where each task starts and ends."""
+        return bool(self.acceptance_rate < 1 or self.max_jobs_per_hour or self.cooldown_seconds)
+
     @model_validator(mode="after")
     def _refuse_empty_hours(self) -> Self:
         if self.working_hours_start is not None and self.working_hours_start == self.working_hours_end:

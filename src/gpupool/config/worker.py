@@ -15,7 +15,6 @@ from gpupool.config.load_control import LoadControlConfig, TimeZone
 from gpupool.config.section import AnyCase, Env, Folder, Mark, Port, Secret, Section
 from gpupool.config.sources import Draft
 
-_INSTALLED = [kind for kind in EnginesConfig.model_fields if not EnginesConfig.marked(Mark.UNUSED, [kind])]
 
 
 def _words(value: object) -> object:
@@ -77,9 +76,9 @@ class DirectConfig(Section):
 
 
 class PeerConfig(Section):
-    enabled: Annotated[bool, Env("GPU_PEER_ENABLED"), Mark.UNUSED] = True
-    host: Annotated[str | None, Env("GPU_PEER_HOST"), Mark.UNUSED] = None
-    port: Annotated[Port | None, Env("GPU_PEER_PORT"), Mark.UNUSED] = None
+    enabled: Annotated[bool, Env("GPU_PEER_ENABLED")] = True
+    host: Annotated[str | None, Env("GPU_PEER_HOST")] = None
+    port: Annotated[Port | None, Env("GPU_PEER_PORT")] = None
 
 
 class StorageConfig(Section):
@@ -123,14 +122,10 @@ class WorkerConfig(Section):
     def types(self) -> list[str]:
         """The task types that the owner offers: `supported_types`, else those under `engines`, else all."""
         named = [kind for kind, entries in self.engines if entries]
-        return [*(self.supported_types or named or _INSTALLED)]
+        return [*(self.supported_types or named or EnginesConfig.model_fields)]
 
     def serves(self, kind: str) -> bool:
         return kind in self.types
-
-    def unused(self) -> list[str]:
-        absent = [kind for kind in self.supported_types or () if kind not in _INSTALLED]
-        return super().unused() + ([f"supported_types ({', '.join(absent)})"] if absent else [])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a YAML file that loads as these settings. It may hold secrets, so a new one is private."""
@@ -147,11 +142,13 @@ class WorkerConfig(Section):
 
     def engine_keys(self, engine: EngineConfig) -> dict[str, Any]:
         """What an engine is built from: its own keys, and the machine's."""
-        machine = {
+        return self.machine_keys() | engine.model_dump(mode="json", exclude_unset=True)
+
+    def machine_keys(self) -> dict[str, Any]:
+        return {
             "device_id": self.gpu.card,
             "max_memory_gb": self.gpu.max_memory_gb,
             "enable_cpu_offload": self.gpu.enable_cpu_offload,
             "models_dir": self.storage.models_dir and str(self.storage.models_dir),
             "max_storage_gb": self.storage.max_gb,
         }
-        return machine | engine.model_dump(mode="json", exclude_unset=True)

@@ -33,7 +33,9 @@ class Capacity(Struct, frozen=True):
     overhead_bytes: Bytes = 0  # what each engine after the first costs its card. The cap does not count it
     cap_bytes: Bytes | None = None  # the owner's, on all the cards together
     spill_bytes: Bytes = 0  # RAM for what does not fit a card, if the owner allows that
-    storage_bytes: Bytes | None = None  # that it may still download
+    storage_bytes: Bytes | None = None  # the owner's cap on its downloads
+    listens: bool = True  # False: hops reach it only by relay
+    stages: bool = True  # False: the owner limits its tasks, which only a head or a whole model can count
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):

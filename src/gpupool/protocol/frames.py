@@ -41,6 +41,7 @@ class Submit(Struct, frozen=True, tag="submit"):
     """Start a task, with a credit of `WINDOW` events."""
 
     task: Task
+    epoch: int | None = None  # of the ring that was chosen for it. A head in another ring declines
 
     @property
     def attempt(self) -> AttemptId:

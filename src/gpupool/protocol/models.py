@@ -17,3 +17,4 @@ class EngineInfo(Struct, frozen=True):
     spilled_bytes: int  # weights that did not fit the card and live in RAM
     fingerprint: str
     part: Part | None = None  # None: it holds the whole model
+    sees: bool = False  # a model on another server that takes pictures, and so serves as a vision model

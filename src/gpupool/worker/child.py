@@ -2,47 +2,61 @@
 
 import gc
 import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from gpupool.engines.base import BaseEngine
-from gpupool.errors import GpupoolError
+from gpupool.engines.member import RingMember
+from gpupool.errors import AccessError, GpupoolError
 from gpupool.host.processes import exit_group, parent_pipes
+from gpupool.hub import watch_downloads
+from gpupool.protocol.assignments import Download
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import Events, Submit
 from gpupool.protocol.media import ModelType
-from gpupool.worker import sizing
 from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.pipe import (
     LENGTH,
+    Cancel,
     Command,
+    FindModel,
+    Found,
+    Join,
+    Leave,
+    Load,
     Loaded,
     LoadFailed,
     MeasureModel,
     MeasureSpace,
     Need,
+    Passed,
+    Progress,
     Reply,
+    Reported,
     Start,
     pack,
 )
+from gpupool.worker.placement import Space
 
 log = logging.getLogger("gpupool.worker.child")  # `__name__` is "__main__"
 _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+_PROGRESS_EVERY = 1.0  # seconds. Each report becomes a `Status`
 
 
 class EngineHost:
     _engine: BaseEngine  # set before the worker hears `Loaded`, and so before any command
-    measure_space = staticmethod(sizing.measure_space)
-    measure_model = staticmethod(sizing.measure_model)
 
     def __init__(self) -> None:
         self._from_worker, self._to_worker = parent_pipes()
         self._writing = threading.Lock()
+        self._progress_due = 0.0
 
     def run(self, make_engine: Callable[[ModelType, dict[str, Any]], BaseEngine]) -> None:
         thresholds = gc.get_threshold()
@@ -53,35 +67,80 @@ class EngineHost:
         threading.excepthook = _crash
         # It reads during the load as well, since the end of the pipe tells of the worker's death.
         threading.Thread(target=self._obey, name="commands", daemon=True).start()
+        watch_downloads(self.show_progress)
         try:
             if isinstance(errand, MeasureSpace):
-                self._send(self.measure_space(errand.cards, errand.max_memory_gb))
+                self._send(self.measure_space(errand))
             elif isinstance(errand, MeasureModel):
-                self._send(Need(self.measure_model(errand.keys, errand.space)))
+                self._send(self.measure_model(errand))
+            elif isinstance(errand, FindModel):
+                self._send(self.find_model(errand))
             else:
                 self._engine = make_engine(errand.kind, errand.keys)
                 self._engine.load_model()
+                self._progress_due = math.inf
                 gc.freeze()  # so that no stream pauses while all of torch's objects are searched
                 gc.set_threshold(*thresholds)
                 self._send(Loaded(self._engine.describe()))
                 with suppress(Exception):  # an engine logs its own breakdown
                     self._engine.wait()
         except GpupoolError as error:
-            self._send(LoadFailed(str(error)))
+            self._send(LoadFailed(str(error), isinstance(error, AccessError)))
         except Exception as error:
             log.debug("The load failed", exc_info=True)
             cause = " ".join(f"{type(error).__name__}: {error}".split())
-            subject = "a model" if isinstance(errand, MeasureSpace) else errand.keys["model_id"]
+            subject = errand.keys["model_id"] if isinstance(errand, Load | MeasureModel) else "a model"
             self._send(LoadFailed(f"Cannot load {subject} ({cause}). Set GPU_LOG_LEVEL=debug to see where."))
         os._exit(1)
 
+    # Each errand imports what it needs, which the others need not wait for.
+    def measure_space(self, errand: MeasureSpace) -> Space:
+        from gpupool.worker.space import measure_space
+
+        return measure_space(errand)
+
+    def measure_model(self, errand: MeasureModel) -> Need:
+        from gpupool.worker.sizing import measure_model
+
+        return measure_model(errand)
+
+    def find_model(self, errand: FindModel) -> Found:
+        from gpupool.worker.sizing import find_model
+
+        return find_model(errand)
+
+    def show_progress(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now >= self._progress_due or (done == total and self._progress_due < math.inf):
+            self._progress_due = now + _PROGRESS_EVERY
+            self._send(Progress(Download(done, total)))
+
     def _obey(self) -> None:
         while True:
-            command = _COMMANDS.decode(self._read())
-            if isinstance(command, Submit):
-                self._submit(command)
-            else:
-                self._engine.cancel(command.task)
+            match command := _COMMANDS.decode(self._read()):
+                case Passed():
+                    self._member.receive(command.data)
+                case Submit():
+                    self._submit(command)
+                case Cancel():
+                    self._engine.cancel(command.task)
+                case Join():
+                    self._join(command)
+                case Leave():
+                    self._member.leave()
+
+    @property
+    def _member(self) -> RingMember:
+        """A worker speaks of rings only to an engine that says that it holds a part."""
+        return cast(RingMember, self._engine)
+
+    def _join(self, join: Join) -> None:
+        self._member.join(
+            join.ring,
+            join.index,
+            lambda data: self._send(Passed(join.ring.epoch, data)),
+            lambda report: self._send(Reported(report)),
+        )
 
     def _submit(self, submit: Submit) -> None:
         try:

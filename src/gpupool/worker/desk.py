@@ -53,13 +53,13 @@ class Desk:
         full = self._limit is not None and taken >= self._limit
         return not (self._why_not() or self.quota.rest(time.monotonic()) or full)
 
-    def submit(self, task: Task, sink: Sink) -> None:
+    def submit(self, task: Task, sink: Sink, epoch: int | None = None) -> None:
         """Raises `TaskError`. `sink` gets one step's events, for all the tasks that share it, in one call."""
         self._check_lending()
-        if (model := self._shelf.models.get(task.model)) is None:
+        if (model := self._find(task.model)) is None:
             raise TaskError("declined", "The machine does not serve that model.")
         self._shelf.want(model, task.lane)
-        model.check_room(task.lane)
+        model.check_room(task.lane, epoch)
         displaced = self._seats.get(task.id) or self._seat_to_take(task.lane)
         if refusal := self.quota.take(time.monotonic()):
             raise TaskError(refusal.code, refusal.message, retry_after=refusal.retry_after)
@@ -82,9 +82,9 @@ class Desk:
             self._shelf.want(model, lane)
 
     async def wait_for(self, name: str) -> str:
-        """The name for a task to use, once the model is ready. Raises `TaskError`."""
+        """The name for a direct call's task to use, once the model is ready. Raises `TaskError`."""
         if (model := self._find(name)) is None:
-            served = ", ".join(self._shelf.models) or "none"
+            served = ", ".join(each.name for each in self._shelf.servers) or "none"
             message = f"This worker has no model called {name!r:.200}. It has: {served}."
             raise TaskError("model_not_found", message, "model")
         try:
@@ -93,11 +93,16 @@ class Desk:
                     self._check_lending()
                     self._shelf.want(model, "live")
                     if await model.loaded():
-                        return model.name
+                        break
+                    if model.status.layers or model not in self._shelf.models:
+                        raise TaskError("unavailable", f"{model.name} is not loaded here. Ask the server.")
         except ModelError as error:
             raise TaskError("unavailable", f"{model.name} could not be loaded: {error}") from None
         except TimeoutError:
             raise TaskError("unavailable", f"{model.name} is still loading. Try again.") from None
+        if model.ring and any(member.guest for member in model.ring.members[1:]):
+            raise TaskError("unavailable", f"A guest holds some of {model.name}'s layers. Ask the server.")
+        return model.name
 
     def deliver(self, events: list[Event]) -> None:
         by_sink: dict[Sink, list[Event]] = defaultdict(list)
@@ -116,9 +121,9 @@ class Desk:
             sink(batch)
 
     def _find(self, name: str) -> Model | None:
-        models = self._shelf.models
-        by_name = {each.casefold(): model for model in models.values() for each in model.status.names}
-        by_name |= {each.casefold(): model for each, model in models.items()}
+        models = self._shelf.servers
+        by_name = {each.casefold(): model for model in models for each in model.status.names}
+        by_name |= {model.name.casefold(): model for model in models}
         return by_name.get(name.casefold())
 
     def _check_lending(self) -> None:

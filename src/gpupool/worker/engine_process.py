@@ -3,36 +3,36 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from gpupool.config import GPUConfig
-from gpupool.errors import ModelError
+from gpupool.errors import AccessError, ModelError
 from gpupool.host.processes import Child, spawn
-from gpupool.protocol.events import Event
-from gpupool.protocol.frames import Events
-from gpupool.protocol.media import ModelType
+from gpupool.protocol.assignments import Download
 from gpupool.protocol.models import EngineInfo
 from gpupool.worker.pipe import (
     LENGTH,
     Command,
     Errand,
+    Found,
     Load,
     Loaded,
     LoadFailed,
-    MeasureModel,
-    MeasureSpace,
     Need,
+    News,
+    Progress,
     Reply,
     Start,
     pack,
 )
 from gpupool.worker.placement import Space
 
-_Answer = TypeVar("_Answer", Loaded, Space, Need)
+Watcher = Callable[[Download], None]
+
+_Answer = TypeVar("_Answer", Loaded, Space, Need, Found)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 _MAX_UNREAD_BYTES = 256 * 1024 * 1024
 
@@ -44,7 +44,7 @@ class EngineProcess:
 
     @property
     def backed_up(self) -> bool:
-        """Whether so many commands lie unread that no task should be added to them."""
+        """Whether so many commands lie unread that no work should be added to them."""
         return self._child.writer.transport.get_write_buffer_size() > _MAX_UNREAD_BYTES
 
     def send(self, command: Command) -> None:
@@ -54,10 +54,10 @@ class EngineProcess:
     def kill(self) -> None:
         self._child.kill()
 
-    async def relay(self, deliver: Callable[[list[Event]], None]) -> None:
-        """Deliver each step's events until the process ends."""
-        while isinstance(reply := await _read(self._child), Events):
-            deliver(reply.events)
+    async def relay(self, hear: Callable[[News], None]) -> None:
+        """Pass on what the engine says until the process ends."""
+        while isinstance(reply := await _read(self._child), News):
+            hear(reply)
 
     async def end(self) -> str:
         return await self._child.end()
@@ -73,39 +73,32 @@ def engine_environment() -> dict[str, str]:
 
 
 @asynccontextmanager
-async def load_engine(
-    program: Sequence[str], kind: ModelType, keys: Mapping[str, Any]
-) -> AsyncIterator[EngineProcess]:
-    """A process with the model loaded. Raises `ModelError`, as the next two do."""
+async def load_engine(program: Sequence[str], errand: Load, watch: Watcher) -> AsyncIterator[EngineProcess]:
+    """A process with the model loaded. Raises `ModelError`, as the next one does."""
     async with spawn(program, engine_environment()) as child:
-        loaded = await _run_errand(child, Load(dict(keys), kind), Loaded, f"loading {keys['model_id']}")
+        loaded = await _ask(child, errand, Loaded, f"loading {errand.keys['model_id']}", watch)
         yield EngineProcess(child, loaded.info)
 
 
-async def measure_space(program: Sequence[str], gpu: GPUConfig) -> Space:
+async def run_errand(
+    program: Sequence[str], errand: Errand, answer: type[_Answer], doing: str, watch: Watcher | None = None
+) -> _Answer:
+    """In a process of its own, so that it can be stopped at any moment."""
     async with spawn(program, engine_environment()) as child:
-        errand = MeasureSpace(gpu.cards, gpu.max_memory_gb)
-        return await _run_errand(child, errand, Space, "measuring this machine")
+        return await _ask(child, errand, answer, doing, watch)
 
 
-async def measure_model(
-    program: Sequence[str], kind: ModelType, keys: Mapping[str, Any], space: Space
-) -> int:
-    """The bytes that a model needs. It is downloaded if need be."""
-    async with spawn(program, engine_environment()) as child:
-        need = await _run_errand(
-            child, MeasureModel(dict(keys), space, kind), Need, f"fetching {keys['model_id']}"
-        )
-        return need.bytes
-
-
-async def _run_errand(child: Child, errand: Errand, answer: type[_Answer], doing: str) -> _Answer:
+async def _ask(
+    child: Child, errand: Errand, answer: type[_Answer], doing: str, watch: Watcher | None
+) -> _Answer:
     child.writer.write(pack(Start(errand, logging.getLogger("gpupool").getEffectiveLevel())))
-    reply = await _read(child)
+    while isinstance(reply := await _read(child), Progress):
+        if watch:
+            watch(reply.download)
     if isinstance(reply, answer):
         return reply
     if isinstance(reply, LoadFailed):
-        raise ModelError(reply.message)
+        raise (AccessError if reply.denied else ModelError)(reply.message)
     raise ModelError(
         f"The engine died while {doing} ({await child.end()}). "
         "If memory ran out, close other programs or choose a smaller model."

@@ -6,19 +6,24 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from gpupool.errors import ModelError
+from gpupool.errors import AccessError, ModelError
+from gpupool.protocol.assignments import Download
 from gpupool.protocol.events import Event, Failed, TaskError
-from gpupool.protocol.frames import ModelStatus
+from gpupool.protocol.frames import Events, ModelStatus
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
+from gpupool.protocol.rings import BlockRange, Ring
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
+from gpupool.worker.berth import Berth
 from gpupool.worker.engine_process import EngineProcess, load_engine
+from gpupool.worker.hops import Hops
+from gpupool.worker.pipe import Load, Need, News, ServerFolder
 from gpupool.worker.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -27,26 +32,55 @@ BATCHES_ADMITTED = 8  # in each lane, a model takes this many times the tasks th
 _MAX_RESTART_BEATS = 60
 
 
+class Surroundings(NamedTuple):
+    """What all of a worker's models share."""
+
+    timing: Timing
+    hops: Hops
+    seats: int | None  # the owner's limit on tasks at once
+    on_events: Callable[[list[Event]], None]
+    on_change: Callable[["Model"], None]
+
+
 class Model:
-    def __init__(
-        self,
-        kind: ModelType,
-        keys: Mapping[str, Any],
-        timing: Timing,
-        on_events: Callable[[list[Event]], None],
-        on_change: Callable[["Model"], None],
-    ) -> None:
+    def __init__(self, kind: ModelType, keys: Mapping[str, Any], around: Surroundings) -> None:
+        layers = BlockRange(*map(int, keys["layers"].split(":"))) if keys.get("layers") else None
+        self.kind = kind
         self.keys = keys
-        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle", type=kind)
-        self.name = self.status.names[0]
-        self.work = Workload(lambda command: None, on_events, timing)  # each run has its own
+        self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle", type=kind, layers=layers)
+        self.on_demand = False  # it is loaded only for a request, or while it is `kept`
+        self.source: ServerFolder | None = None
+        self.need: Need | None = None  # known once it has been fetched
+        self.work = Workload(lambda command: None, around.on_events, around.timing)  # each run has its own
         self.loaded_at = self.used_at = self.used_live_at = -math.inf  # by the monotonic clock
         self.announced = False  # a caller of `loaded` has had its answer, so later failures need logging
-        self._timing = timing
-        self._on_events = on_events
-        self._on_change = on_change
+        self.ring: Ring | None = None  # the latest that it was given
+        self._around = around
         self._process: EngineProcess | None = None
+        self._berth: Berth | None = None
+        self._passed_at = -math.inf
         self._changed = asyncio.Event()
+
+    @property
+    def name(self) -> str:
+        return self.status.names[0]
+
+    @property
+    def title(self) -> str:
+        """For the log."""
+        layers = self.status.layers
+        return f"{self.name} (layers {layers.start}:{layers.end})" if layers else self.name
+
+    @property
+    def kept(self) -> bool:
+        """Whether it stays loaded, used or not. No request could ask for a pinned part back."""
+        assigned = self.status.assigned
+        return assigned.loaded if assigned else self.status.layers is not None
+
+    @property
+    def worked_at(self) -> float:
+        """When its engine last did anything. A stage works without having tasks."""
+        return max(self.used_at, self.loaded_at, self._passed_at)
 
     async def loaded(self) -> EngineInfo | None:
         """Wait for the load in hand. None if there is none, or it is called off. Raises `ModelError`."""
@@ -64,23 +98,37 @@ class Model:
 
         Loads take `turn`, since each sizes itself by the memory that is free.
         """
-        restart_beats = 0  # grows while each run fails before a task has finished
+        restart_beats = 0  # grows while each run fails before it has done any work
         while True:
             try:
                 await self._run_once(keys, program, turn)
-                restart_beats = 0 if self.work.finished_any else restart_beats
+                if self.work.finished_any or self._passed_at > self.loaded_at + self._around.timing.load_wait:
+                    restart_beats = 0
             except ModelError as error:
                 if self.status.info is None:
                     raise
                 log.error("%s", error)
-                self.report("failed", str(error))
-            await asyncio.sleep(restart_beats * self._timing.beat)
+                self.fail(error)
+            await asyncio.sleep(restart_beats * self._around.timing.beat)
             restart_beats = min(2 * restart_beats or 1, _MAX_RESTART_BEATS)
 
-    def check_room(self, lane: Lane) -> None:
-        """Raises `TaskError` if it cannot take a task now."""
+    def set_ring(self, ring: Ring | None) -> None:
+        """Only the run that is ready now joins it: a later one would lack the pages that its steps name."""
+        before, self.ring = self.ring, ring
+        if self._berth is None or (before and before.secret) == (ring and ring.secret):
+            return
+        if ring and self.status.layers:
+            self._berth.join(ring, self.status.layers)
+        else:
+            self._berth.leave()
+
+    def check_room(self, lane: Lane, epoch: int | None) -> None:
+        """Raises `TaskError` if it cannot take a task now. `epoch` is of the ring that the sender expects."""
         if self._process is None or self.status.state != "ready":
             raise TaskError("declined", f"{self.name} is not loaded now. Try again.")
+        report = self.status.ring
+        if self.status.layers and not (report and report.state == "closed" and epoch in (None, report.epoch)):
+            raise TaskError("declined", f"{self.name} waits for the machines that hold its other layers.")
         if self._process.backed_up:
             raise TaskError("overloaded", f"{self.name} has too much input waiting. Try again.")
         if self.work.lanes[lane] >= (room := BATCHES_ADMITTED * self._process.info.max_batch):
@@ -98,38 +146,70 @@ class Model:
 
     def hand_over(self, reason: str) -> None:
         """End its tasks, for another engine to go on with. Its own is about to be stopped."""
+        self._leave_ring()
         self.work.close(Failed("interrupted", reason))
 
     def beat(self) -> None:
         self.note_use()
         if self._process and self.work.beat():
-            log.error("The engine of %s has stopped making progress", self.name)
+            log.error("The engine of %s has stopped making progress", self.title)
             self._process.kill()
             self._lose_engine()  # not when it is gone: a process can take long to die in a hung driver
 
-    def report(
-        self, state: Literal["idle", "loading", "ready", "failed"], problem: str | None = None
-    ) -> None:
-        if (state, problem) != (self.status.state, self.status.problem):
-            self.status = replace(self.status, state=state, problem=problem)
+    def report(self, state: Literal["idle", "loading", "ready"]) -> None:
+        self.update(state=state, problem=None, denied=False)
+
+    def fail(self, error: ModelError) -> None:
+        self.update(state="failed", problem=str(error), denied=isinstance(error, AccessError), download=None)
+
+    def show_download(self, download: Download | None) -> None:
+        self.update(download=download)
+
+    def update(self, **fields: Any) -> None:
+        if (status := replace(self.status, **fields)) != self.status:
+            self.status = status
             self._changed.set()
-            self._on_change(self)
+            self._around.on_change(self)
 
     async def _run_once(self, keys: Mapping[str, Any], program: Sequence[str], turn: asyncio.Lock) -> None:
+        around, errand = self._around, Load(dict(keys), self.kind)
         async with AsyncExitStack() as stack:
             async with turn:
-                process = await stack.enter_async_context(load_engine(program, self.status.type, keys))
+                process = await stack.enter_async_context(load_engine(program, errand, self.show_download))
             self._process, self.loaded_at = process, time.monotonic()
-            self.work = Workload(process.send, self._on_events, self._timing)
-            self.status = replace(self.status, info=process.info)
+            self.work = Workload(process.send, around.on_events, around.timing)
+            part = process.info.part and replace(process.info.part, seats=around.seats)
+            self._berth = part and Berth(process, around.hops, lambda report: self.update(ring=report))
+            self.status = replace(
+                self.status,
+                info=replace(process.info, model=self.status.model, part=part),
+                layers=part and part.layers,  # a range may turn out to be the whole model
+                type="vision" if process.info.sees else self.kind,
+                run=self.status.run + 1,
+                download=None,
+            )
             try:
                 self.report("ready")
-                await process.relay(self.work.hear)
+                await process.relay(self._hear)
+                self._lose_engine()
             finally:
                 self._process = None
-            self._lose_engine()
-            log.error("The engine of %s stopped (%s). Restarting it", self.name, await process.end())
+                self._leave_ring()
+            log.error("The engine of %s stopped (%s). Restarting it", self.title, await process.end())
+
+    def _hear(self, news: News) -> None:
+        if isinstance(news, Events):
+            self.work.hear(news.events)
+        elif self._berth:
+            self._passed_at = time.monotonic()
+            self._berth.hear(news)
 
     def _lose_engine(self) -> None:
         self.report("loading")  # first, so that the tasks are not sent straight back
+        self._leave_ring()
         self.work.crashed()
+
+    def _leave_ring(self) -> None:
+        if berth := self._berth:
+            self._berth = None
+            berth.leave()

@@ -5,17 +5,15 @@ from typing import Literal
 
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import (
-    Assign,
     AttemptId,
     Credit,
     Events,
     Load,
+    Release,
     Standing,
     Submit,
     ToWorker,
-    Unload,
 )
-from gpupool.protocol.rings import Hop, Ping, Pong
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.transport.pieces import PAYLOAD_BYTES, TOKENS
@@ -35,11 +33,9 @@ class Session:
         self._ended: dict[AttemptId, None] = {}  # oldest first. A `Release` can overtake its `Submit`
         self._released = asyncio.Event()
 
-    def handle(self, frame: ToWorker) -> None:
+    def handle(self, frame: Submit | Credit | Release | Load) -> None:
         if isinstance(frame, Load):
             self._desk.load(frame.model, frame.lane)
-            return
-        if isinstance(frame, Assign | Unload | Hop | Ping | Pong):
             return
         attempt = frame.attempt
         held = self._held.get(attempt)
@@ -87,7 +83,7 @@ class Session:
         try:
             if len(self._held) >= _MOST_HELD:
                 raise TaskError("overloaded", "The machine has too many answers waiting. Try again.")
-            self._desk.submit(submit.task, self.deliver)
+            self._desk.submit(submit.task, self.deliver, submit.epoch)
         except TaskError as refusal:  # not kept: if this is lost, the server asks again
             self.link.send(encode(Events([Event(*submit.attempt, 0, refusal.failure)])))
         else:

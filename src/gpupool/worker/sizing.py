@@ -1,89 +1,99 @@
-"""Measuring the memory on offer, and a model's need of it. It runs in a child process, which can be ended."""
+"""Fetching a model, and telling its need of memory. It runs in a child process, which can be ended."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from gpupool.config import LLMConfig
-from gpupool.host.memory import available_ram
-from gpupool.hub import fetch_model
-from gpupool.hub.selection import Wanted, list_folder
+from gpupool.config import EngineConfig, EnginesConfig, LLMConfig
+from gpupool.engines.servers.backend import attached_url
+from gpupool.engines.servers.choice import choose_backend
+from gpupool.errors import ModelError
+from gpupool.hub import Served, fetch_model, inspect_model, outline_folder
+from gpupool.hub.gguf import fetch_gguf, outline_file
 from gpupool.hub.storage import Storage
-from gpupool.modelspec.headers import read_header
-from gpupool.modelspec.quantization import GRIDS, OUTPUT_GRID, tensor_bytes
-from gpupool.worker.placement import Space
+from gpupool.worker.pipe import FindModel, Found, MeasureModel, Need, ServerFolder
 
 _GB = 2**30
-_CARD_OVERHEAD = 3 * _GB // 2  # the driver's context, and a step's activations
-_RAM_OVERHEAD = _GB // 2  # torch itself, and the same
-_WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 _MOST_SHRINKING = 8  # from float32 to 4 bits
 
 
-def measure_space(cards: list[int] | None, max_memory_gb: float | None) -> Space:
-    """`cards` is None for all."""
-    from gpupool.runtime.device import card_count, pick_device
-    from gpupool.runtime.load import weight_budget
-    from gpupool.runtime.options import LoadOptions
-
-    cards = (cards or list(range(card_count()))) if card_count() else [0]
-    free = {card: weight_budget(LoadOptions(device_id=card, cpu_offload=False)) for card in cards}
-    in_ram = pick_device(LoadOptions(device_id=cards[0])).type == "cpu"
-    cap = None if max_memory_gb is None else int(max_memory_gb * _GB)
-    if in_ram:
-        return Space(free, _RAM_OVERHEAD, cap, ram=0, greedy=cap is not None)
-    return Space(free, _CARD_OVERHEAD, cap, ram=available_ram(), greedy=True)
-
-
-def measure_model(engine_keys: Mapping[str, Any], space: Space) -> int:
-    """Fetch a model, and estimate the bytes of its weights and of one full context's KV pages."""
-    keys = LLMConfig.parse(engine_keys)
+def measure_model(errand: MeasureModel) -> Need:
+    """The need is the bytes of its weights and of one full context's KV pages."""
+    model_id, space = errand.keys["model_id"], errand.space
+    keys = EnginesConfig.entry(errand.kind, errand.keys)
+    llm = keys if isinstance(keys, LLMConfig) else LLMConfig()
+    backend = choose_backend(llm)
+    if backend == "openai" or attached_url(llm, backend):
+        return Need(0)  # the server that it is attached to has memory of its own
+    if keys.pool_model and not errand.source:
+        _check_hub_id(model_id)
     room = min(max(space.free.values()), space.cap or 2**63) + space.ram
-    storage_cap = None if keys.max_storage_gb is None else int(keys.max_storage_gb * _GB)
-    folder = fetch_model(
-        engine_keys["model_id"],
-        revision=keys.revision,
-        cache_dir=keys.models_dir,
-        allow_pickle=True,
-        allow_code=keys.trust_remote_code,
-        max_weight_bytes=room * (_MOST_SHRINKING if keys.quantization else 1 if keys.dtype == "auto" else 2),
-        storage=Storage(keys.storage_ledger, storage_cap) if keys.storage_ledger else None,
-    )
-    config = json.loads((folder / "config.json").read_bytes())
-    config |= config.get("text_config") or {}
-    stored = config.get("dtype") or config.get("torch_dtype") or "float32"
-    width = _WIDTHS.get(stored if keys.dtype == "auto" else keys.dtype, 2)
-    pages = _context_values(config, keys.context) * (width if space.ram else 4)  # float32 on a CPU
-    if keys.kv_cache_gb is not None:
-        pages = int(keys.kv_cache_gb * _GB)
-    return _weight_bytes(folder, width, keys.quantization) + pages
+    storage, layers = _storage(keys, errand.keep), llm.layer_range
+    if backend == "llamacpp":
+        path = fetch_gguf(
+            model_id,
+            revision=keys.revision,
+            cache_dir=keys.models_dir,
+            max_weight_bytes=room,
+            storage=storage,
+        )
+        outline = outline_file(path)
+    else:
+        path = fetch_model(
+            model_id,
+            revision=keys.revision,
+            cache_dir=keys.models_dir,
+            allow_pickle=not keys.pool_model,
+            allow_code=keys.trust_remote_code,
+            max_weight_bytes=room * (_MOST_SHRINKING if llm.quantization else 2),
+            storage=storage,
+            kind=errand.kind,
+            layers=layers,
+            served=errand.source and _served(errand.source),
+        )
+        outline = outline_folder(path, errand.kind, keys.dtype)
+    quantization = llm.quantization if llm.quantization in outline.quantized else None  # the engine judges it
+    footprint = outline.footprint(quantization, errand.keys.get("context"))
+    need = footprint.need(layers, space.on_card)
+    if llm.kv_cache_gb is not None:
+        need = footprint.weights(layers or range(footprint.layers), space.on_card) + int(
+            llm.kv_cache_gb * _GB
+        )
+    return Need(need, str(path) if errand.source else None)
 
 
-def _weight_bytes(folder: Path, width: int, quantization: str | None) -> int:
-    listing, total = list_folder(folder), 0
-    grid = GRIDS.get(quantization or "")
-    for name in Wanted(folder.name, allow_pickle=True).weights(listing, folder.joinpath):
-        if not name.endswith(".safetensors"):
-            total += listing[name]
-            continue
-        with (folder / name).open("rb") as file:
-            for tensor, entry in read_header(file, listing[name], name).items():
-                in_layer = any(part.isdecimal() for part in tensor.split("."))
-                coarse = grid if in_layer else OUTPUT_GRID if grid and "lm_head" in tensor else None
-                total += tensor_bytes(tensor, entry.shape, width, coarse)
-    return total
+def find_model(errand: FindModel) -> Found:
+    keys = LLMConfig.parse(errand.keys)
+    for model_id in errand.candidates:
+        try:
+            inspect_model(model_id, kind="llm", cache_dir=keys.models_dir)
+        except ModelError:
+            if model_id == errand.candidates[-1]:
+                raise
+        else:
+            break
+    return Found(model_id)
 
 
-def _context_values(config: Mapping[str, Any], context: int) -> int:
-    """The keys and values of one sequence. A family that names its sizes otherwise counts as having none."""
+def _check_hub_id(model_id: str) -> None:
+    """The server may not have this machine open its owner's files."""
+    path = Path(model_id)
+    if (
+        path.is_absolute()
+        or model_id.startswith((".", "~"))
+        or model_id.lower().endswith(".gguf")
+        or path.exists()
+    ):
+        raise ModelError(
+            f"{model_id} would be a path on this machine, and the pool's models come only from the hub or "
+            "the server. Name it in this worker's settings instead."
+        )
 
-    def size(*names: str) -> int:
-        return next((int(config[name]) for name in names if config.get(name)), 0)
 
-    heads = size("num_attention_heads", "n_head") or 1
-    head_dim = size("head_dim") or size("hidden_size", "n_embd") // heads
-    tokens = min(context, size("max_position_embeddings", "n_positions") or context)
-    return (
-        2 * size("num_hidden_layers", "n_layer") * (size("num_key_value_heads") or heads) * head_dim * tokens
-    )
+def _storage(keys: EngineConfig, keep: tuple[str, ...] | None) -> Storage | None:
+    cap = None if keys.max_storage_gb is None else int(keys.max_storage_gb * _GB)
+    in_use = keep and [*keep, *(model.rpartition(":")[0] for model in keep)]  # as in OWNER/NAME:QUANT
+    return Storage(keys.storage_ledger, cap, in_use) if keys.storage_ledger else None
+
+
+def _served(source: ServerFolder) -> Served:
+    headers = {"Authorization": f"Bearer {source.token}"}
+    return Served.ask(source.server.url + source.path, headers, source.server.tls() or True)

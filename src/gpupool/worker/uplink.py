@@ -26,8 +26,8 @@ _LONGEST_RETRY = 30.0  # seconds
 class Uplink:
     def __init__(self, remote: Remote, token: str, first_retry: float = 2) -> None:
         """`first_retry` is the seconds before a lost link is tried again."""
-        self._remote = remote
-        self._token = token
+        self.remote = remote
+        self.token = token
         self._first_retry = first_retry
         self.linked = asyncio.Event()  # set while the link is up
 
@@ -38,7 +38,7 @@ class Uplink:
         wait, complaint, was_linked = self._first_retry, None, False
         while True:
             try:
-                async with dial(self._remote, LINK_PATH, self._token) as socket:
+                async with dial(self.remote, LINK_PATH, self.token) as socket:
                     link = Link(socket, _FRAMES, timing)
                     await link.greet(ours="worker", theirs="server")
                     if complaint:
@@ -51,7 +51,7 @@ class Uplink:
                 final = ("revoked",) if was_linked else ("revoked", "unknown_worker")
                 if isinstance(error, VersionMismatch) or (isinstance(error, Refused) and error.code in final):
                     raise
-                if complaint != (complaint := _trouble(self._remote, error)):
+                if complaint != (complaint := _trouble(self.remote, error)):
                     log.warning("No link to %s. Trying again", complaint)
             finally:
                 self.linked.clear()

@@ -11,17 +11,24 @@ from typing import Any, NoReturn, TypeVar
 
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
+from gpupool.errors import ModelError
 from gpupool.host.processes import python_module
-from gpupool.protocol.frames import Direct, Hardware, Lending, Status, ToWorker
+from gpupool.protocol.frames import Assign, Direct, Hardware, Lending, Status, ToWorker, Unload
 from gpupool.protocol.media import ModelType
+from gpupool.protocol.rings import Hop, Ping, Pong
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
+from gpupool.worker.consignment import Consignment
 from gpupool.worker.control import LocalModel, LocalStatus, Request, is_paused, serve_control
 from gpupool.worker.desk import Desk
+from gpupool.worker.engine_process import run_errand
 from gpupool.worker.hardware import describe_hardware
+from gpupool.worker.hops import Hops
 from gpupool.worker.lookout import Lookout
-from gpupool.worker.model import Model
+from gpupool.worker.model import Model, Surroundings
 from gpupool.worker.named import named_models
+from gpupool.worker.pipe import FindModel, Found
+from gpupool.worker.placement import Space
 from gpupool.worker.rules import Observed, offer, why_not_lending
 from gpupool.worker.session import Session
 from gpupool.worker.shelf import Shelf
@@ -58,7 +65,11 @@ class Worker:
         self._boot = secrets.token_hex(8)
         self._hardware: Hardware | None = None
         self._lookout = Lookout(rules.yield_to, rules.yield_when_busy, config.gpu.cards)
-        self._shelf = Shelf(config.gpu, timing, program)
+        self._shelf = Shelf(config, timing, program, self._take_measure)
+        self._hops = Hops(timing, self._report)
+        self._program = program
+        self._peer_host: str | None = None  # where it listens for hops
+        self._reporting = True
         self._paused: bool | None = None  # None until it runs
         self._pause_unstored = False
         self._why_not: str | None = _STARTING
@@ -68,6 +79,7 @@ class Worker:
         self._sent = self._received = 0  # bytes, on earlier links
         self._held_back: set[Model] = set()
         self.desk = Desk(self._shelf, rules, timing, self._decide)
+        self.pool = Consignment(config, self._shelf, uplink, self._model)
 
     @asynccontextmanager
     async def running(self, stop: asyncio.Event | None = None) -> AsyncIterator[None]:
@@ -77,7 +89,14 @@ class Worker:
         self._hardware = describe_hardware(self._lookout.cards)
         async with serve_control(self._data, self._obey), asyncio.TaskGroup() as group:
             link = self._uplink.stay_linked(self._serve, self._timing)
-            chores = (self._shelf.run(), link, self._beat(), self._look(), self._heed_stop())
+            chores = (
+                self._shelf.run(),
+                self._hops.run(),
+                link,
+                self._beat(),
+                self._look(),
+                self._heed_stop(),
+            )
             tasks = [group.create_task(chore) for chore in chores]
             self._check_pause()
             try:
@@ -92,15 +111,10 @@ class Worker:
                 for task in tasks:
                     task.cancel()
 
-    def add(self, keys: Mapping[str, Any], kind: ModelType = "llm") -> Model:
+    def add(self, keys: Mapping[str, Any], kind: ModelType = "llm", on_demand: bool = False) -> Model:
         """Serve a model, from its engine keys. Its alias, or else its id, must be new here."""
-        model = Model(
-            kind,
-            {**keys, "storage_ledger": str(self._data.path)},
-            self._timing,
-            self.desk.deliver,
-            self._model_changed,
-        )
+        model = self._model(kind, keys)
+        model.on_demand = model.announced = on_demand
         self._shelf.add(model)
         self._report()
         return model
@@ -110,9 +124,37 @@ class Worker:
         return [self.add(keys, kind) for kind, keys in named_models(self._config)]
 
     def discard(self, model: Model) -> None:
-        """Stop listing a model that could not be loaded."""
-        del self._shelf.models[model.name]
-        self._report()
+        if model in self._shelf.models:
+            self._shelf.remove(model)
+            self._report()
+
+    def survey(self) -> None:
+        """Measure the machine whenever lending starts. Call it before adding a model."""
+        self._shelf.stock.surveys = True
+        self._shelf.stir()
+
+    async def measured(self) -> Space:
+        """Raises `ModelError` if no model can run here."""
+        return await self._shelf.stock.measured()
+
+    def serve_pool(self) -> None:
+        """Hold the models that the server assigns."""
+        self.pool.open = True
+        self.survey()
+        if self.pool.assign.id:
+            self._handle(self.pool.assign)
+
+    async def find_model(self, keys: Mapping[str, Any], candidates: list[str]) -> str | None:
+        """The first that could be downloaded."""
+        errand = FindModel(dict(keys), candidates)
+        try:
+            found = await self.while_lending(
+                lambda: run_errand(self._program, errand, Found, "finding a model")
+            )
+        except ModelError as error:
+            log.debug("No model to offer: %s", error)
+            return None
+        return found.model_id
 
     async def until_lending(self) -> None:
         while self._why_not:
@@ -123,7 +165,7 @@ class Worker:
         while True:
             await self.until_lending()
             task = asyncio.create_task(work())
-            self._shelf.supervise(task)
+            self._shelf.stock.track(task, task)
             try:
                 await asyncio.wait([task])
             finally:
@@ -140,14 +182,39 @@ class Worker:
         return Status(
             config.name,
             config.region,
-            tuple(model.status for model in self._shelf.models.values()),
+            tuple(model.status for model in self._shelf.models),
             lending,
             self._boot,
             self._hardware,
             config.country,
             config.city,
             self.direct,
+            self.pool.assign.id,
+            self.pool.capacity,
+            self._hops.peer,
+            self._hops.reaches,
         )
+
+    def _model(self, kind: ModelType, keys: Mapping[str, Any]) -> Model:
+        seats = self._config.load_control.max_concurrent_jobs
+        around = Surroundings(self._timing, self._hops, seats, self.desk.deliver, self._model_changed)
+        return Model(kind, {**keys, "storage_ledger": str(self._data.path)}, around)
+
+    def _take_measure(self) -> None:
+        self.pool.take_measure()
+        self._report()
+
+    def _tend_listener(self) -> None:
+        """Peers can connect only while it holds layers."""
+        peer, models = self._config.peer, self._shelf.models
+        holds = any(each.status.layers and each.status.state in ("loading", "ready") for each in models)
+        local = self._session.link.local_host if self._session else self._peer_host
+        host = (peer.host or local) if holds and peer.enabled else None
+        if host != self._peer_host:
+            self._peer_host = host
+            self._hops.stop_listening()
+            if host:
+                self._hops.listen(host, peer.port or 0)
 
     def _model_changed(self, model: Model) -> None:
         seats, info = self._config.load_control.max_concurrent_jobs, model.status.info
@@ -159,6 +226,7 @@ class Worker:
                 model.name,
                 info.max_batch,
             )
+        self._tend_listener()
         self._report()
 
     def _decide(self) -> str | None:
@@ -204,13 +272,11 @@ class Worker:
             lending=self.status().lending,
             resting=rest.message if rest else None,
             linked=link is not None,
-            models=tuple(
-                LocalModel(model.status, dict(+model.work.lanes)) for model in self._shelf.models.values()
-            ),
+            models=tuple(LocalModel(model.status, dict(+model.work.lanes)) for model in self._shelf.models),
             processes=sum(not task.done() for task in self._shelf.processes),
             tasks_finished=self.desk.finished,
-            sent_bytes=self._sent + (link.sent_bytes if link else 0),
-            received_bytes=self._received + (link.received_bytes if link else 0),
+            sent_bytes=self._sent + self._hops.sent_bytes + (link.sent_bytes if link else 0),
+            received_bytes=self._received + self._hops.received_bytes + (link.received_bytes if link else 0),
         )
 
     async def _freed(self) -> None:
@@ -220,13 +286,30 @@ class Worker:
     async def _serve(self, link: Link[ToWorker]) -> None:
         self._session = session = Session(link, self.desk, self._timing)
         try:
+            self._hops.link_up(link)
+            self._tend_listener()
             self._report()
-            await link.run(session.handle)
+            await link.run(self._handle)
         finally:
+            self._hops.link_down()
             self._session = None
             self._sent += link.sent_bytes
             self._received += link.received_bytes
             session.close()
+
+    def _handle(self, frame: ToWorker) -> None:
+        if isinstance(frame, Hop | Ping | Pong):
+            self._hops.handle(frame)
+        elif isinstance(frame, Assign):
+            self._reporting = False  # no `Status` may show it half done
+            self.pool.apply(frame)
+            self._tend_listener()
+            self._reporting = True
+            self._report()
+        elif isinstance(frame, Unload):
+            self.pool.unload(frame.model)
+        elif self._session:
+            self._session.handle(frame)
 
     async def _beat(self) -> NoReturn:
         beats = 0
@@ -252,5 +335,5 @@ class Worker:
         self._decide()
 
     def _report(self) -> None:
-        if self._session:
+        if self._session and self._reporting:
             self._session.link.send(encode(self.status()))

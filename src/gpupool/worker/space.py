@@ -1,0 +1,43 @@
+"""Measuring the memory on offer, and the machine's speed. It runs in a child process, which can be ended."""
+
+from importlib.util import find_spec
+from typing import Any, cast
+
+from gpupool.engines.registry import installed_types
+from gpupool.errors import ModelError
+from gpupool.host.memory import available_ram
+from gpupool.protocol.assignments import Card
+from gpupool.worker.pipe import MeasureSpace
+from gpupool.worker.placement import Space
+
+_GB = 2**30
+_CARD_OVERHEAD = 3 * _GB // 2  # the driver's context, and a step's activations
+_RAM_OVERHEAD = _GB // 2  # torch itself, and the same
+
+
+def measure_space(errand: MeasureSpace) -> Space:
+    cap = None if errand.max_memory_gb is None else int(errand.max_memory_gb * _GB)
+    if not find_spec("torch"):
+        if errand.in_full:
+            raise ModelError("Cannot run a model here, since torch is missing. Install gpupool[worker].")
+        return Space({0: available_ram()}, 0, cap, ram=0, greedy=False)  # only other servers can run
+
+    from gpupool.runtime.device import card_count, pick_device
+    from gpupool.runtime.load import weight_budget
+    from gpupool.runtime.options import LoadOptions
+    from gpupool.runtime.pace import measure_pace
+
+    numbers = (errand.cards or list(range(card_count()))) if card_count() else [0]
+    free = {card: weight_budget(LoadOptions(device_id=card, cpu_offload=False)) for card in numbers}
+    device = cast(Any, pick_device(LoadOptions(device_id=numbers[0])).type)
+    spill = available_ram() if device == "cuda" else 0  # Apple's GPU shares the RAM
+    cards = tuple(
+        Card(number, device, min(room, cap or room), *measure_pace(number, errand.threads))
+        for number, room in free.items()
+        if errand.in_full
+    )
+    on_card = device != "cpu"
+    overhead = _CARD_OVERHEAD if on_card else _RAM_OVERHEAD
+    return Space(
+        free, overhead, cap, spill, on_card or cap is not None, on_card, cards, tuple(installed_types())
+    )
