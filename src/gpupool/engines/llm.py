@@ -95,7 +95,12 @@ class LLMBaseEngine(BaseEngine):
 
     async def _generate(self, task: GenerateTask) -> GenerationResult:
         result = llm_result(*read_events([event async for event in self._events(task)]))
-        return GenerationResult(result.response, **asdict(result.usage), finish_reason=result.finish_reason)
+        return GenerationResult(
+            result.response,
+            **asdict(result.usage),
+            finish_reason=result.finish_reason,
+            reasoning=result.reasoning,
+        )
 
     async def _events(self, task: GenerateTask) -> AsyncGenerator[Event, None]:
         loop = asyncio.get_running_loop()
