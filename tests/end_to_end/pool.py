@@ -19,11 +19,12 @@ _SCRIPTED = (sys.executable, str(Path(__file__).parents[1] / "worker" / "scripte
 
 
 def patched(module, timing, scripted=False):
-    """The program, with other values in `Timing`, and perhaps the scripted engine."""
+    """The program, with other values in `Timing`, and perhaps the scripted engine, or another engine's file."""
     setup = (
         f"import functools, gpupool.cli.{module} as m\nm.Timing = functools.partial(m.Timing, **{timing!r})"
     )
-    engine = f"\nimport gpupool.cli.lender as m\nm.ENGINE_PROGRAM = {_SCRIPTED!r}"
+    program = _SCRIPTED if scripted is True else (sys.executable, str(scripted))
+    engine = f"\nimport gpupool.cli.lender as m\nm.ENGINE_PROGRAM = {program!r}"
     return after(setup + (engine if scripted else ""))
 
 
@@ -94,6 +95,34 @@ class Pool:
         program = patched("lender", self.timing, scripted=model is None)
         self.workers.append(worker := Worker(self, name, ["worker", *flags], settings | (env or {}), program))
         return worker.wait_ready() if wait else worker
+
+    def lend(self, name, gb, *, url=None, env=None, engine=False, flags=()):
+        """A real worker that names no model, with that much memory and an empty cache. It is not awaited."""
+        flags = ["--server", url or self.server.root, "--join", self.invite()["token"], *flags]
+        settings = {"GPU_WORKER_NAME": name, "GPU_POLL_INTERVAL": "0.1", "GPU_MAX_MEMORY_GB": str(gb)}
+        settings |= {"GPU_MODELS_DIR": "models"} | (env or {})
+        program = patched("lender", self.timing, engine)
+        self.workers.append(worker := Worker(self, name, ["worker", *flags], settings, program))
+        return worker
+
+    def named(self, name):
+        return next(worker for worker in reversed(self.workers) if worker.name == name)
+
+    @property
+    def placement(self):
+        """Of the only model that was added or pinned, if there is one."""
+        return next(iter(self.server.admin.get("/api/v1/models").raise_for_status().json()), None)
+
+    def settle(self, parts):
+        """Until that many parts are loaded, and a ring is closed. Gives its workers' names."""
+        seen = {}
+
+        def settled():
+            seen.update(self.placement or {"state": None, "parts": []})
+            return seen["state"] == "ready" and [each["state"] for each in seen["parts"]] == ["ready"] * parts
+
+        self.server.wait_for(settled)
+        return [member["worker"] for member in seen["rings"][0]["members"]]
 
 
 @contextmanager
