@@ -19,7 +19,7 @@ _SCRIPTED = (sys.executable, str(Path(__file__).parents[1] / "worker" / "scripte
 
 
 def patched(module, timing, scripted=False):
-    """The program, with other values in `Timing`, and perhaps the scripted engine, or another engine's file."""
+    """The program, with other values in `Timing`, and perhaps the scripted engine or that of a file."""
     setup = (
         f"import functools, gpupool.cli.{module} as m\nm.Timing = functools.partial(m.Timing, **{timing!r})"
     )

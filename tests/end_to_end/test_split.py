@@ -64,14 +64,16 @@ def test_three_workers_each_fetch_their_own_layers_and_give_one_machines_tokens(
     assert chunks[-1].gpupool == {"route": route, "recoveries": 0}
     assert relayed(it) == [False] * 3
 
-    files = [{file.resolve() for file in (each.folder / "models").rglob("*.safetensors")} for each in it.workers]
+    files = [
+        {file.resolve() for file in (each.folder / "models").rglob("*.safetensors")} for each in it.workers
+    ]
     fetched = [sum(file.stat().st_size for file in each) for each in files]
     assert max(fetched) < CAP * 2**30
     assert sum(fetched) == pytest.approx(WEIGHTS, rel=0.001)
     assert [each.view["loaded_models"] for each in it.workers] == [[MODEL]] * 3
-    assert " > ".join(f"{p['worker']} {p['layers']['start']}:{p['layers']['end']}" for p in plan["parts"]) in (
-        it.command("status").stdout
-    )
+    assert " > ".join(
+        f"{p['worker']} {p['layers']['start']}:{p['layers']['end']}" for p in plan["parts"]
+    ) in (it.command("status").stdout)
 
 
 @pytest.mark.parametrize("index", range(3), ids=["first", "middle", "last"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import shutil
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from gpupool.protocol.pool_models import MODELS_PATH, PLAN_PATH, UNLOAD_PATH
 from gpupool.worker.control import request
 from tests.runtime.tiny import LAYERS, save_tiny
-from tests.server.rig import server, stalled, task, until
+from tests.server.rig import server, task, until
 
 WHOLE, HALF = 1.0, 0.00055  # GB. The model's weights and one context take 0.00077
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
@@ -73,7 +72,9 @@ async def test_a_whole_model_is_listed_loaded_by_a_request_unloaded_and_removed(
         assert [each for each in log if "model" in each] == ["model.remove", "model.unload", "model.add"]
 
 
-async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_first_of_everything(tmp_path, folder):
+async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_first_of_everything(
+    tmp_path, folder
+):
     async with server(tmp_path) as rig:
         await asyncio.gather(*(lend(rig, name, HALF) for name in "abc"))
         seen = []
@@ -87,7 +88,9 @@ async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_firs
 
         rig.bus.drops = first_time
         await add(rig, folder)
-        await until(lambda: view(rig).state == "ready" and {each.state for each in view(rig).parts} == {"ready"})
+        await until(
+            lambda: view(rig).state == "ready" and {each.state for each in view(rig).parts} == {"ready"}
+        )
         route = [each.worker for each in view(rig).rings[0].members]
         assert (await chat(rig)).json()["gpupool"] == {"route": route, "recoveries": 0}
         workers = (await rig.http.get("/api/v1/workers")).json()
@@ -122,9 +125,7 @@ async def test_a_model_outlives_the_server_and_a_job_waits_until_it_has_a_worker
         job = (await rig.http.post("/api/v1/jobs", json={"type": "llm", "params": CHAT})).json()["job_id"]
     async with server(tmp_path) as rig:
         await asyncio.gather(lend(rig, "a", HALF), lend(rig, "b", HALF))
-        async with asyncio.timeout(60):
-            while (done := (await rig.http.get(f"/api/v1/jobs/{job}")).json())["status"] in ("queued", "running"):
-                await asyncio.sleep(0.02)
+        done = (await rig.http.get(f"/api/v1/jobs/{job}", params={"wait": 50})).json()
         assert (done["status"], done["result"]["response"]) == ("completed", "0 1 2 ")
 
 
@@ -155,7 +156,9 @@ async def test_a_name_stands_for_one_model_and_adding_again_changes_the_options(
     async with server(tmp_path) as rig:
         await add(rig, folder)
         other = shutil.copytree(folder, tmp_path / "other")
-        assert (await rig.http.post(MODELS_PATH, json={"model": str(other), "alias": "TINY"})).status_code == 409
+        assert (
+            await rig.http.post(MODELS_PATH, json={"model": str(other), "alias": "TINY"})
+        ).status_code == 409
         await add(rig, folder, context=64, keep_loaded=True)
         (listed,) = (await rig.http.get(MODELS_PATH)).json()
         assert (listed["context"], listed["keep_loaded"]) == (64, True)
@@ -169,7 +172,10 @@ async def test_a_folders_listed_files_go_to_workers_alone_and_only_while_unchang
         (model,) = await rig.server.registry.models()
         url = model.assignment(None, None, None, False).served
         token = {"Authorization": f"Bearer {rig.server.enrolment.trust('one')}"}
-        files = {each["name"]: each["sha256"] for each in (await rig.http.get(f"{url}/manifest", headers=token)).json()}
+        files = {
+            each["name"]: each["sha256"]
+            for each in (await rig.http.get(f"{url}/manifest", headers=token)).json()
+        }
         weights, data = f"{url}/{files['model.safetensors']}", (folder / "model.safetensors").read_bytes()
         assert "notes.txt" not in files
 
