@@ -14,6 +14,8 @@ from gpupool.server.models.rings import loaded_parts
 from gpupool.server.models.room import Holding, Room
 from gpupool.server.models.state import Bars, Snapshot
 
+_COUNTS_TASKS = "its owner limits how many tasks it takes, which a stage cannot count"
+
 _Links = tuple[tuple[tuple[str, str], Link | None], ...]
 
 
@@ -102,7 +104,7 @@ class Candidates:
         worker, capacity = self.workers[worker_id], self.usable.get(worker_id)
         status = worker.status
         card = next((each for each in capacity.cards if each.number == number), None) if capacity else None
-        listens = not worker.guest
+        listens = capacity.listens if capacity else not worker.guest
         return Host(
             id=f"{worker_id}/{number}",
             name=status.name,
@@ -115,6 +117,7 @@ class Candidates:
             guest=worker.guest,
             spill=capacity.spill_bytes if capacity else 0,
             pinned=pinned,
+            refusal=None if pinned or (capacity and capacity.stages) else _COUNTS_TASKS,
             worker=worker_id,
         )
 
