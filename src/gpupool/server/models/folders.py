@@ -34,15 +34,16 @@ class FolderDoor:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not scope["path"].startswith(FILES_PATH + "/"):
             return await self._app(scope, receive, send)
-        await (await self._refusal(Headers(scope=scope)) or self._files)(scope, receive, send)
+        await (await self._refusal(scope) or self._files)(scope, receive, send)
 
-    async def _refusal(self, headers: Headers) -> Response | None:
+    async def _refusal(self, scope: Scope) -> Response | None:
+        token = next(iter(credentials(Headers(scope=scope))), "")
         try:
-            worker = await self._enrolment.authenticate(next(iter(credentials(headers)), ""))
+            worker = await self._enrolment.authenticate(token)
         except TaskError as error:
-            return error_response(503, str(error), "unavailable")
+            return error_response(scope, 503, str(error), "unavailable")
         if isinstance(worker, Refusal):
-            return error_response(401, "Only a worker's token may fetch a model's files.", "invalid_api_key")
+            return error_response(scope, 401, "This route takes only a worker's token.", "invalid_api_key")
         return None
 
 
