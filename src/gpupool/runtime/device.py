@@ -10,9 +10,11 @@ from numpy.typing import ArrayLike
 
 from gpupool.errors import ModelError
 from gpupool.host.memory import available_ram
+from gpupool.runtime.memory import GIB, Room
 from gpupool.runtime.options import LoadOptions
 
 CPU = torch.device("cpu")
+CORES = torch.get_num_threads()  # read before any runner changes it
 
 
 def pick_device(options: LoadOptions) -> torch.device:
@@ -40,6 +42,17 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_ram())
     return available_ram()
+
+
+def room_on(device: torch.device, options: LoadOptions) -> Room:
+    free = free_bytes(device)
+    # Kept for a step's activations, logits and sampling, and for the driver.
+    workspace = min(free // 4, GIB + free // 32)
+    usable = min(free - workspace, options.max_memory_bytes or free)
+    if device == CPU:
+        return Room(None, usable)
+    # Apple's GPU shares the RAM, so there is nowhere to spill to.
+    return Room(usable, 0 if device.type == "mps" else max(free_bytes(CPU) - GIB, 0))
 
 
 def return_memory() -> None:

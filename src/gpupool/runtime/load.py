@@ -15,10 +15,18 @@ from gpupool.modelspec.families import TEXT_INSIDE, text_name
 from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
 from gpupool.runtime.checkpoint import Checkpoint
-from gpupool.runtime.device import CPU, compute_dtype, free_bytes, memory_errors, pick_device, return_memory
+from gpupool.runtime.device import (
+    CORES,
+    CPU,
+    compute_dtype,
+    memory_errors,
+    pick_device,
+    return_memory,
+    room_on,
+)
 from gpupool.runtime.llama_weights import is_llama_shaped
 from gpupool.runtime.loader import ShardedModelLoader
-from gpupool.runtime.memory import GIB, Room, plan_memory, too_large
+from gpupool.runtime.memory import plan_memory, too_large
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.runner import OUT_OF_MEMORY, Runner, RunnerInfo
@@ -27,7 +35,6 @@ from gpupool.runtime.whole_runner import WholeRunner
 
 log = logging.getLogger(__name__)
 
-CORES = torch.get_num_threads()  # read before any runner changes it
 # Tokens in a step: enough to reach the device's peak, and few enough that streams go on beside a long prompt.
 CPU_STEP_ROWS = 256
 CARD_STEP_ROWS = 2048
@@ -84,22 +91,11 @@ def _loading() -> Iterator[ExitStack]:
 
 def weight_budget(options: LoadOptions) -> int:
     """A checkpoint larger than this cannot be loaded here, even from float32: it need not be downloaded."""
-    room = _room(pick_device(options), options)
+    room = room_on(pick_device(options), options)
     total = room.ram if room.card is None else room.card + (room.ram if options.cpu_offload else 0)
     if grid := GRIDS.get(options.quantization or ""):
         return total * 32 // grid.bits
     return total * 2 if options.dtype in ("bfloat16", "float16") else total
-
-
-def _room(device: torch.device, options: LoadOptions) -> Room:
-    free = free_bytes(device)
-    # Kept for a step's activations, logits and sampling, and for the driver.
-    workspace = min(free // 4, GIB + free // 32)
-    usable = min(free - workspace, options.max_memory_bytes or free)
-    if device == CPU:
-        return Room(None, usable)
-    # Apple's GPU shares the RAM, so there is nowhere to spill to.
-    return Room(usable, 0 if device.type == "mps" else max(free_bytes(CPU) - GIB, 0))
 
 
 def _load_paged(
@@ -125,7 +121,7 @@ def _load_shards(
     weights: ModelWeights, held: range, device: torch.device, options: LoadOptions, resources: ExitStack
 ) -> PagedModel:
     spec, width, threads = weights.spec, weights.dtype.itemsize, options.threads or CORES
-    plan = plan_memory(spec, width, _room(device, options), options, held)
+    plan = plan_memory(spec, width, room_on(device, options), options, held)
     on_card, in_ram = held[: plan.card_layers], held[plan.card_layers :]
     spilled = spec.weight_bytes(in_ram) if in_ram and device != CPU else 0
     if spilled:
@@ -173,7 +169,7 @@ def _load_whole(
     resources: ExitStack,
 ) -> Runner:
     """It runs in one place: on the card if it fits, else on the CPU, in float32."""
-    room, parameters = _room(card, options), sum(map(math.prod, checkpoint.shapes.values()))
+    room, parameters = room_on(card, options), sum(map(math.prod, checkpoint.shapes.values()))
     if room.card is not None and parameters * dtype.itemsize <= room.card:
         device = card
     elif (room.card is None or options.cpu_offload) and parameters * 4 <= room.ram:

@@ -9,10 +9,9 @@ import torch
 
 from gpupool.runtime.cpu.library import KernelsUnavailable, load_kernels
 from gpupool.runtime.cpu.llama import CpuLlama
-from gpupool.runtime.device import CPU, measure_bandwidth, pick_device
+from gpupool.runtime.device import CORES, CPU, measure_bandwidth, pick_device
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaShape
-from gpupool.runtime.load import CORES
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.pages import pages_for
 from gpupool.runtime.step import Span, Step

@@ -23,6 +23,7 @@ IDLE_SECONDS = 900  # after which a pool model is unloaded, unless the owner set
 # Of an entry under `engines` that names no model, the keys that hold for the pool's models of its type.
 _OWNERS_KEYS = (
     *("threads", "idle_unload_seconds", "enable_cpu_offload", "max_new_tokens", "temperature"),
+    *("draft_tokens", "kv_ram_gb", "kv_disk_gb"),
     *("default_steps", "default_width", "default_height"),
 )
 _GB = 2**30

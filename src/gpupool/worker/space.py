@@ -22,14 +22,16 @@ def measure_space(errand: MeasureSpace) -> Space:
             raise ModelError("Cannot run a model here, since torch is missing. Install gpupool[worker].")
         return Space({0: available_ram()}, 0, cap, ram=0, greedy=False)  # only other servers can run
 
-    from gpupool.runtime.device import card_count, pick_device
-    from gpupool.runtime.load import weight_budget
+    # None of these imports transformers, which would double the time that a worker takes to start.
+    from gpupool.runtime.device import card_count, pick_device, room_on
     from gpupool.runtime.options import LoadOptions
     from gpupool.runtime.pace import measure_pace
 
     numbers = (errand.cards or list(range(card_count()))) if card_count() else [0]
-    free = {card: weight_budget(LoadOptions(device_id=card, cpu_offload=False)) for card in numbers}
-    device = cast(Any, pick_device(LoadOptions(device_id=numbers[0])).type)
+    options = {card: LoadOptions(device_id=card) for card in numbers}
+    rooms = {card: room_on(pick_device(each), each) for card, each in options.items()}
+    free = {card: room.ram if room.card is None else room.card for card, room in rooms.items()}
+    device = cast(Any, pick_device(options[numbers[0]]).type)
     spill = available_ram() if device == "cuda" else 0  # Apple's GPU shares the RAM
     cards = tuple(
         Card(number, device, min(room, cap or room), *measure_pace(number, errand.threads))
