@@ -7,6 +7,7 @@ from queue import SimpleQueue
 
 from gpupool.engines import LLMEngine
 from gpupool.protocol.rings import HOP_BYTES, Member, Ring
+from gpupool.protocol.rings import is_step as is_step
 from gpupool.protocol.timing import Timing
 from tests.engines.scripted import PATIENCE
 from tests.engines.tiny import PIECES, sentencepiece
@@ -34,10 +35,6 @@ def loaded(folder, layers=None, timing=PATIENT, **keys):
         yield engine
     finally:
         engine.unload_model()
-
-
-def is_step(hop):
-    return len(hop) > 17  # more than a header
 
 
 class Circle:

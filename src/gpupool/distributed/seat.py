@@ -1,20 +1,17 @@
 """One engine's seat in one ring: its hops in and out, and its watch on the member before."""
 
 import logging
-import struct
 import threading
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Protocol
 
-from gpupool.protocol.rings import HOP_BYTES, Part, Ring, RingReport
+from gpupool.protocol.rings import HOP_BYTES, HOP_HEADER, Part, Ring, RingReport
 from gpupool.protocol.timing import Timing
 
 log = logging.getLogger(__name__)
 
-# A hop begins with its epoch, its kind, and how many pieces of steps its sender sent before it.
-_HEADER = struct.Struct("<QBQ")
-_PIECE_BYTES = HOP_BYTES - _HEADER.size
+_PIECE_BYTES = HOP_BYTES - HOP_HEADER.size
 _MAX_STEP_BYTES = 2**29
 _PROBES = 20  # in each beat, until one has come round
 
@@ -102,9 +99,9 @@ class Seat:
 
     def receive(self, hop: bytes) -> None:
         """From one thread."""
-        if len(hop) < _HEADER.size or not self.live:
+        if len(hop) < HOP_HEADER.size or not self.live:
             return
-        epoch, kind, count = _HEADER.unpack_from(hop)
+        epoch, kind, count = HOP_HEADER.unpack_from(hop)
         if epoch != self.ring.epoch or count < self._received:  # late, or repeated
             return
         self._silent_beats = 0
@@ -112,7 +109,7 @@ class Seat:
             self.break_ring(None, f"a hop to {self.ring.members[self.index].name} was lost")
         elif kind in (_Kind.PIECE, _Kind.LAST_PIECE):
             self._received += 1
-            self._pieces.append(hop[_HEADER.size :])
+            self._pieces.append(hop[HOP_HEADER.size :])
             if len(self._pieces) * _PIECE_BYTES > _MAX_STEP_BYTES:
                 self.break_ring(self.before, "sent a step that is too large")
             elif kind == _Kind.LAST_PIECE:
@@ -127,7 +124,7 @@ class Seat:
     def _emit(self, kind: _Kind, piece: bytes = b"") -> None:
         with self._sending:
             if not self._left.is_set():
-                self._send(_HEADER.pack(self.ring.epoch, kind, self._sent) + piece)
+                self._send(HOP_HEADER.pack(self.ring.epoch, kind, self._sent) + piece)
                 self._sent += bool(piece)
 
     def _probe(self) -> None:

@@ -1,12 +1,15 @@
 """A model over several workers: the layers that each holds, and the ring that joins them."""
 
 import hmac
+import struct
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 HOP_BYTES = 63 * 1024  # at most. A larger step is cut into several, each of which is one piece on a link
 ECHO_BYTES = 1024 * 1024  # at most
+# A hop begins with its epoch, its kind, and how many pieces of steps its sender sent before it.
+HOP_HEADER = struct.Struct("<QBQ")
 
 _Layer = Annotated[int, Meta(ge=0, le=10**6)]
 _Name = Annotated[str, Meta(max_length=256)]
@@ -71,6 +74,11 @@ class Hop(Struct, frozen=True, tag="hop"):
 
     inlet: str
     data: Annotated[bytes, Meta(max_length=HOP_BYTES)]
+
+
+def is_step(hop: bytes) -> bool:
+    """Whether it is a piece of a step. Any other hop is a bare header, and only a sign of life."""
+    return len(hop) > HOP_HEADER.size
 
 
 class Ping(Struct, frozen=True, tag="ping"):

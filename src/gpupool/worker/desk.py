@@ -104,6 +104,11 @@ class Desk:
             raise TaskError("unavailable", f"A guest holds some of {model.name}'s layers. Ask the server.")
         return model.name
 
+    def route(self, name: str) -> tuple[str, ...]:
+        """The names of the workers in a model's ring, if it has one."""
+        model = self._find(name)
+        return tuple(member.name for member in model.ring.members) if model and model.ring else ()
+
     def deliver(self, events: list[Event]) -> None:
         by_sink: dict[Sink, list[Event]] = defaultdict(list)
         for event in events:

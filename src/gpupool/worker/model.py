@@ -17,13 +17,13 @@ from gpupool.protocol.frames import Events, ModelStatus
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
-from gpupool.protocol.rings import BlockRange, Ring
+from gpupool.protocol.rings import BlockRange, Ring, is_step
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
 from gpupool.worker.berth import Berth
 from gpupool.worker.engine_process import EngineProcess, load_engine
 from gpupool.worker.hops import Hops
-from gpupool.worker.pipe import Load, Need, News, ServerFolder
+from gpupool.worker.pipe import Load, Need, News, Passed, ServerFolder
 from gpupool.worker.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -201,7 +201,8 @@ class Model:
         if isinstance(news, Events):
             self.work.hear(news.events)
         elif self._berth:
-            self._passed_at = time.monotonic()
+            if isinstance(news, Passed) and is_step(news.data):
+                self._passed_at = time.monotonic()
             self._berth.hear(news)
 
     def _lose_engine(self) -> None:

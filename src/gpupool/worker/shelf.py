@@ -56,10 +56,10 @@ class Shelf:
     def activity(self, seconds: float) -> Activity:
         """What the engines may have been doing to the card in the last so many seconds."""
         recently = time.monotonic() - seconds
-        states = {
-            each.status.state for each in self._stays if each.status.state != "ready" or each.worked_at > recently
-        }
-        return "serving" if "ready" in states else "loading" if states or Space in self.stock.errands else "none"
+        if any(each.status.state == "ready" and each.worked_at > recently for each in self._stays):
+            return "serving"
+        loading = Space in self.stock.errands or any(each.status.state != "ready" for each in self._stays)
+        return "loading" if loading else "none"
 
     async def run(self) -> NoReturn:
         async with self._group:
@@ -121,7 +121,13 @@ class Shelf:
     def want(self, model: Model, lane: Lane) -> None:
         """A request asks for a model. Unless it is loaded, it will be once the lane may have the room."""
         status = model.status
-        if not self._open or self._is_staying(model) or status.state == "failed" or status.layers or model.kept:
+        if (
+            not self._open
+            or self._is_staying(model)
+            or status.state == "failed"
+            or status.layers
+            or model.kept
+        ):
             return
         if earlier := self._wants.get(model):
             lane = min(lane, earlier.lane or lane, key=URGENCY.index)
@@ -227,7 +233,9 @@ class Shelf:
     def _start(self, model: Model, share: Share | None) -> None:
         keys = load_keys(model, share, self.stock.space)
         asked = self._wants.pop(model).lane is not None and not model.kept
-        self._stays[model] = Stay(model, share, self._spawn(self._serve(model, keys)), self._timing.silence * asked)
+        self._stays[model] = Stay(
+            model, share, self._spawn(self._serve(model, keys)), self._timing.silence * asked
+        )
         model.report("loading")
 
     def _drop_want(self, model: Model) -> None:

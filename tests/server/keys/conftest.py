@@ -31,7 +31,7 @@ class CuedStream:
     def __init__(self, task, steps):
         self.accepted = Accepted(((0,) * 5,) * len(task.prompts), task.sampling, "print")
         self.model = next(m.alias for m in MODELS if task.model.casefold() in map(str.casefold, m.names))
-        self.shares = Counter()
+        self.shares, self.stages = Counter(), {}
         self._steps = steps
         self._move("w1")
 

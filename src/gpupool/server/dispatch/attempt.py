@@ -47,8 +47,9 @@ class Attempt:
         self.id: AttemptId = (task.id, task.attempt)
         self.task = task
         self.offer = offer
-        self.worker = offer.worker  # this and the next three are as they were at the start
+        self.worker = offer.worker  # this and the next four are as they were at the start
         self.route = offer.route
+        self.members = offer.ring.members if offer.ring else ()
         self.context = offer.context
         self.fingerprint = offer.model.info.fingerprint if offer.model.info else None
         self.settled = False  # the worker has forgotten it, or has been told to for long enough
@@ -75,6 +76,13 @@ class Attempt:
     @property
     def speed(self) -> Speed:
         return self._stopwatch.read()
+
+    def lender(self, token: int) -> str:
+        """The worker to credit with the nth token. A ring's members take turns, by their layers."""
+        if not self.members:
+            return self.worker.worker
+        layer = (hash(self.task.id) + token) % self.members[-1].layers.end
+        return next(each.worker_id for each in self.members if layer < each.layers.end)
 
     async def take(self) -> Accepted | Output:
         """The next event. Raises `TaskError`, or `AttemptLost`, after all that came before the fault."""

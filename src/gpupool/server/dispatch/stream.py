@@ -37,6 +37,7 @@ class Stream:
     def __init__(self, task: Task, demand: Demand, seating: Seating) -> None:
         self.recoveries = 0
         self.shares: Counter[str] = Counter()  # completion tokens, by worker id
+        self.stages: dict[str, str] = {}  # the names of its rings' members, by worker id
         self.vanished: list[str] = []  # the `boot` of each worker that was lost under it
         self._task = task
         self._claim = Claim(task, demand)
@@ -121,7 +122,8 @@ class Stream:
             self._window = delivered.full_window
             raise AttemptLost("it outgrew its worker's context")
         if new := delivered.take(output, own_cache=worker in self._warmed):
-            self.shares[worker] += sum(len(delta.tokens) for delta in new.deltas)
+            made, more = self.shares.total(), sum(len(delta.tokens) for delta in new.deltas)
+            self.shares.update(map(attempt.lender, range(made, made + more)))
             self._fruitless = self._claim.waited = self._claim.stranded = 0
         return new
 
@@ -160,6 +162,7 @@ class Stream:
         elif accepted.fingerprint != self.accepted.fingerprint:
             raise AttemptLost("another build of the model took it")
         self._attempt, self._resumable = attempt, accepted.resumable
+        self.stages |= {each.worker_id: each.worker for each in attempt.members}
 
     def _prepare_retry(self, attempt: Attempt, error: TaskError) -> None:
         """Change the claim to ask for what the next attempt needs. Raises if none could succeed."""

@@ -130,6 +130,7 @@ class Meter:
         minute = int(time.time()) // 60 * 60
         account = Account(minute, caller.key_id, caller.user or "", _model_id(stream), first.worker)
         names = {each.worker: _storable(each.status.name) for each in (first, stream.worker)}
+        names |= {worker: _storable(name) for worker, name in stream.stages.items()}
         self._ledger.add(account, Amounts(names[first.worker], 1, stream.prompt_tokens))
         for worker, tokens in stream.shares.items():
             share = Amounts(names.get(worker, ""), completion_tokens=tokens)

@@ -79,9 +79,8 @@ class DirectService:
             check_type(name, model.type, needed)
         task = replace(task, model=await desk.wait_for(name))
         cancel = partial(desk.cancel, task.id, task.attempt)
-        stream = DirectStream(
-            task, self.worker.status().name, self._timing.beats(self._timing.unread), cancel
-        )
+        route = desk.route(task.model) or (self.worker.status().name,)
+        stream = DirectStream(task, route, self._timing.beats(self._timing.unread), cancel)
         desk.submit(task, stream.deliver)
         self._streams.add(stream)
         try:

@@ -16,8 +16,8 @@ class DirectStream:
     accepted: Accepted  # once `open` has returned
     recoveries = 0
 
-    def __init__(self, task: Task, worker: str, patience: int, cancel: Callable[[], None]) -> None:
-        self.route = (worker,)
+    def __init__(self, task: Task, route: tuple[str, ...], patience: int, cancel: Callable[[], None]) -> None:
+        self.route = route
         self._cancel = cancel
         self._outflow = Outflow((task.id, task.attempt), patience)
         self._due: deque[Event] = deque()  # at most a window
