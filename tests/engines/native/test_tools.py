@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from typing import Literal
 
 import pydantic
@@ -14,11 +15,12 @@ from gpupool.engines.native.choice import Choice
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.dialects import MARKERS
 from gpupool.engines.text.grammar import MAX_SCHEMA_VALUES
+from gpupool.engines.text.matchers import LLMatcher
 from gpupool.engines.text.tokenizer import Tokenizer
 from gpupool.protocol.events import Delta, TaskError
 from gpupool.protocol.tasks import ChatPrompt, Message, Picture, TokenPrompt, Tool, ToolCall, Tools
 from gpupool.runtime.request import Progress
-from tests.engines.scripted import CONTEXT, chat, make_task, run
+from tests.engines.scripted import CONTEXT, PATIENCE, Sink, chat, make_task, run
 from tests.engines.text.replies import FAMILIES, MAY_THINK, NOW, OPENS_THINKING, WEATHER, Reply, reply_of
 from tests.engines.tiny import EOS, ids, sentencepiece
 
@@ -228,6 +230,23 @@ def test_the_deepest_schema_allowed_leaves_the_engine_standing(engine):
         chain[f"a{i}"] = json.loads('{"items":' * 50 + f'{{"$ref": "#/$defs/a{i + 1}"}}' + "}" * 50)
     schema = json.dumps({"$defs": chain, "$ref": "#/$defs/a0"})
     assert run(engine, schema=schema, max_tokens=1).finish == "length"
+
+
+def test_others_are_answered_while_a_schema_compiles(engine, monkeypatch):
+    compiling, answered = threading.Event(), threading.Event()
+
+    def slow(*arguments, **options):
+        compiling.set()
+        answered.wait(2 * PATIENCE)
+        return LLMatcher(*arguments, **options)
+
+    monkeypatch.setattr("gpupool.engines.text.matchers.LLMatcher", slow)
+    task, sink = make_task(schema=CLOSED, max_tokens=1), Sink()
+    engine.submit(task, sink)
+    assert compiling.wait(PATIENCE)
+    assert run(engine, max_tokens=3).text == "xxx"
+    answered.set()
+    assert sink.answer(task).finish == "length"
 
 
 def test_a_token_that_breaks_the_grammar_fails_that_task_alone(engine):

@@ -38,13 +38,11 @@ print(json.dumps([vars(each) for each in parsed], default=str))
 @pytest.mark.skipif(not PYTHON, reason="set GPUPOOL_TEST_SGLANG to a Python that imports sglang")
 def test_sglang_accepts_our_flags_and_requests(attach, server, tmp_path):
     def words(quantization):
-        keys = LLMConfig.parse({"sglang": SGLANG_KEYS, "trust_remote_code": True, "backend": "sglang"})
-        keys.quantization = quantization
-        return (
-            SGLang(keys)
-            .launch(Weights(tmp_path, "", 8192), Berth("name", 1, "secret", tmp_path))
-            .arguments[1:]
+        keys = LLMConfig(
+            backend="sglang", sglang=SGLANG_KEYS, trust_remote_code=True, quantization=quantization
         )
+        launch = SGLang(keys).launch(Weights(tmp_path, "", 8192), Berth("name", 1, "secret", tmp_path))
+        return launch.arguments[1:]
 
     engine = attach("sglang")
     settings = SETTINGS | {"stop": ("END",), "logit_bias": {5: 1.0}, "cache_salt": "salt", "thinking": False}

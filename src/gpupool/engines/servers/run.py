@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpupool.engines.servers.call import UNKNOWN, Call
 from gpupool.engines.servers.dialect import Dialect
-from gpupool.engines.servers.settling import check_ids, check_length, check_text, settle
+from gpupool.engines.settling import check_ids, check_length, check_text, settle
 from gpupool.engines.text.stops import StopStrings
 from gpupool.protocol.events import Accepted, Delta, Event, Failed, Output, TaskError
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, Sampling, TokenPrompt

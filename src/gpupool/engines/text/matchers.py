@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 _LONGEST_TOKEN = 255  # bytes
-_KEPT_GRAMMARS = 128
+_SMALL_GRAMMAR = 2**14  # characters. A larger one can compile to hundreds of megabytes, so few are kept
 _STACK_BYTES = 2**27  # the compiler takes about 6 KiB for each level of a schema, through its `$ref`s too
 _stack_size_lock = threading.Lock()
 _QUIET = LLParserLimits(verbose_errors=False)  # else an error would quote the answer so far
@@ -66,12 +66,13 @@ class Matchers:
         self.spellings = tokens.tokens
         self._end = tokens.eos_token_id
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._small = functools.lru_cache(128)(self._compile)
+        self._large = functools.lru_cache(2)(self._compile)
         self._copying = threading.Lock()
 
     def start(self, grammar: str) -> LLMatcher:
         """A matcher of one's own. Raises `GrammarError`."""
-        compiled = self._compiled(grammar)
+        compiled = self._small(grammar) if len(grammar) <= _SMALL_GRAMMAR else self._large(grammar)
         with self._copying:
             return compiled.deep_copy()
 
