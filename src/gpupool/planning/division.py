@@ -9,7 +9,7 @@ from gpupool.planning.costs import Costs, pace_of
 from gpupool.planning.pool import Host, Stage
 
 EVENNESS = 0.03  # the share of a token's computing that is given up to even the stages out
-_FEW = 8  # hosts whose every order can be tried
+FEW = 8  # hosts whose every order can be tried
 
 
 def divide(costs: Costs, order: Sequence[Host], layers: range) -> list[Stage] | None:
@@ -84,7 +84,7 @@ def pack(costs: Costs, hosts: Sequence[Host], layers: range) -> list[Stage]:
         if not heads:
             return []
         packings.append(fill([min(heads, key=lambda host: costs.reach(host, 1) - costs.reach(host, 0))]))
-    if len(hosts) <= _FEW and not any(covers(stages, layers) for stages in packings):
+    if len(hosts) <= FEW and not any(covers(stages, layers) for stages in packings):
         packings.append(fill(_furthest_order(costs, hosts, layers.start)))
     return max(packings, key=lambda stages: stages[-1].layers.end if stages else 0)
 

@@ -5,17 +5,19 @@ few the beam is wide enough to hold every path.
 """
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from gpupool.planning.costs import STEP_SECONDS, Costs, crowding, pace_of
-from gpupool.planning.division import covers, divide, even_out, pack
+from gpupool.planning.division import FEW, covers, divide, even_out, pack
 from gpupool.planning.pool import Host, Stage
 
 _EFFORT = 40_000  # paths tried, roughly
 _BRANCHES = 7  # hosts tried as a path's next, beside the roomiest
 _FINALISTS = 8
+_DOUBT = 1.25  # how far an estimate for layers of several sizes may be out
 
 
 class _Path(NamedTuple):
@@ -46,7 +48,10 @@ class _Search:
     ) -> None:
         self._costs, self._layers, self._before, self._after = costs, layers, before, after
         self._is_ring = len(layers) == costs.model.layers
-        self._smallest = min(reversed(layers), key=costs.model.layer_bytes.__getitem__)
+        self._smallest = min(layers, key=lambda layer: costs.model.weights(range(layer, layer + 1)))
+        # Counting layers only approximates the time where they differ in size.
+        self._exact = len(hosts) <= FEW and len(set(costs.model.layer_bytes[layers.start : layers.stop])) > 1
+        self._best = math.inf
         mean_read = (costs.read[layers.stop] - costs.read[layers.start]) / len(layers)
         rooms = [(host, self._room(host)) for host in hosts]
         self._hosts = [host for host, room in rooms if room]
@@ -135,6 +140,10 @@ class _Search:
         closing = STEP_SECONDS + (self._hops[number][order[0]] if self._is_ring else self._out[number])
         if end == stop:
             promise = (fixed + closing + self._shared(order)) * crowding(len(order))
+            if self._exact and promise < _DOUBT * self._best:
+                stages = divide(self._costs, [self._hosts[each] for each in order], self._layers)
+                promise = self.score(stages) if stages else math.inf
+            self._best = min(self._best, promise)
         else:
             scale = (stop - first) / (end - first)
             promise = (fixed + closing + computing) * scale * crowding(len(order) * scale)
