@@ -15,7 +15,6 @@ from gpupool.runtime.pages import PagedKVCache, PageTable
 from gpupool.runtime.sessions import IDLE_SECONDS, SessionError, Sessions, SessionStep
 from tests.distributed.circle import Circle, loaded
 from tests.engines.scripted import Sink, make_task, run
-from tests.runtime.tiny import random_ids, reference
 
 CHAT = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
 _ids = itertools.count()
@@ -33,16 +32,6 @@ def step(engine, states, position=0, session="s", max_length=1000, **fields):
     if result := getattr(last, "result", None):
         return deserialize_tensor(result.states) if result.states else None
     return last
-
-
-@pytest.fixture(scope="module")
-def states(folder):
-    """Embedded tokens, and transformers' own output of the last layer for them."""
-    model = reference(folder).model
-    model.norm = torch.nn.Identity()
-    with torch.no_grad():
-        inputs = model.embed_tokens(torch.tensor(random_ids(300, seed=3)))
-        return inputs, model(inputs_embeds=inputs[None]).last_hidden_state[0]
 
 
 @pytest.fixture(params=["whole", "split"])

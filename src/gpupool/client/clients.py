@@ -7,13 +7,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from gpupool.client.admin import AdminCalls
 from gpupool.client.base import Options
 from gpupool.client.media import MediaCalls
+from gpupool.client.routes import RouteCalls
 from gpupool.client.wire import BlockingWire, finish
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(MediaCalls, AdminCalls):
+class AsyncClient(MediaCalls, RouteCalls, AdminCalls):
     """A pool's client for asyncio. Use it in `async with`, or `close` it."""
 
     async def __aenter__(self) -> Self:
@@ -63,6 +64,7 @@ class Client:
     cancel = _blocking(AsyncClient.cancel)
     jobs = _blocking(AsyncClient.jobs)
     nearest = _blocking(AsyncClient.nearest)
+    route = _blocking(AsyncClient.route)
 
     upload_file = _blocking(AsyncClient.upload_file)
     files = _blocking(AsyncClient.files)

@@ -18,6 +18,7 @@ from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.models import FolderDoor, Reconciler, Registry, model_routes
 from gpupool.server.routes import readiness_routes
+from gpupool.server.sessions import session_routes
 from gpupool.server.site import Site
 from gpupool.server.store.database import open_database, sqlite_url
 from gpupool.transport.pieces import PIECE_BYTES
@@ -71,6 +72,7 @@ async def serve(
             job_routes(jobs),
             batch_routes(batches),
             direct_routes(dispatcher, meter),
+            session_routes(dispatcher, meter, limits),
         ):
             app.include_router(router)
 
