@@ -28,8 +28,11 @@ class MockHub(MockServer):
         self.requests = []
         self.downloads = []
         self.ranges = True  # False: it sends whole files, whatever is asked for
+        self.longest_range = 2**40
         self.sent = 0  # bytes of weights
         self.cut_after = None  # set: it hangs up once it has sent so many more of them
+        self.flowing = threading.Event()  # cleared: it stalls there instead, until this is set
+        self.flowing.set()
         self._counting = threading.Lock()
 
     def answer(self, exchange):
@@ -62,6 +65,7 @@ class MockHub(MockServer):
         data, status = self.files[name], 200
         if self.ranges and (asked := exchange.headers["Range"]):
             first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            last = min(last, first + self.longest_range - 1)
             headers = headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
             data, status = data[first : last + 1], 206
         exchange.begin(status, headers | {"Content-Length": len(data)})
@@ -73,6 +77,8 @@ class MockHub(MockServer):
                         self.cut_after -= len(data)
                     self.sent += len(data)
             exchange.wfile.write(data)
+            if name.endswith(".safetensors") and self.cut_after == 0:
+                self.flowing.wait()
 
     def _entry(self, name):
         size, digest = len(self.files[name]), hashlib.sha256(self.files[name]).hexdigest()

@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import zeros
 
 from gpupool.hub import Served, SharedFile, share_folder, span_digest, weights_id
-from tests.hub.mock_hub import NAME, refusal
+from tests.hub.mock_hub import NAME, MockHub, refusal
 from tests.hub.test_layers import assert_holds
 
 WEIGHTS = save({"w": zeros(250)})
@@ -102,6 +102,16 @@ def test_a_servers_folder_is_fetched_checksummed(tiny_hub, fetch, served, tiny, 
     assert weights_id(folder) == weights_id(tiny)
     tiny_hub.stop()
     assert fetch("/srv/my model", served=served, layers=layers) == folder
+
+
+def test_a_server_that_the_link_reaches_without_a_proxy_gives_its_files_so(fetch, served, monkeypatch):
+    with MockHub() as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert fetch("/srv/my model", served=served._replace(proxied=False)).is_dir()
+        assert not proxy.requests
+        assert "401" in refusal(fetch, "/srv/another", served=served)
 
 
 @pytest.mark.parametrize("path", ["../..", "/abs", "a\\..", "C:"])

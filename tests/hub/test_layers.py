@@ -7,7 +7,7 @@ import torch
 
 from gpupool.errors import AccessError
 from gpupool.hub import outline_folder, weights_id
-from gpupool.hub.storage import Storage, forget, purge, used_bytes
+from gpupool.hub.storage import Storage, purge, used_bytes
 from gpupool.runtime.checkpoint import Checkpoint
 from tests.hub.mock_hub import COMMIT, NAME, refusal
 
@@ -73,7 +73,7 @@ def test_a_broken_download_goes_on_where_it_stopped(tiny_hub, fetch, tiny, tmp_p
     size = assert_holds(folder, tiny, layers or range(4))
     assert tiny_hub.sent < size - kept + 3 * header_bytes(tiny_hub)
     assert seen == sorted(seen)
-    assert seen[-1][0] == seen[-1][1]
+    assert seen[-1][0] == seen[-1][1] >= size  # of the whole download, with what the first try fetched
     assert not list(tmp_path.rglob("*.partial"))
 
 
@@ -112,15 +112,41 @@ def test_at_the_cap_unused_models_make_way_and_others_stay(tmp_path):
         storage.claim("m", {file: 100})
         file.parent.mkdir(parents=True)
         file.write_bytes(bytes(100))
-    assert storage.room(tmp_path) == 200
     assert "Raise storage.max_gb" in refusal(lambda name: storage.claim(name, {files[3]: 201}))
     assert used_bytes(storage.folder) == 300
     storage.claim("m", {files[3]: 100})
     assert files[0].exists()
     assert used_bytes(storage.folder) == 200
-    assert forget(storage.folder, "acme/a") == 100
-    files[0].write_bytes(b"the owner's own")
-    assert used_bytes(storage.folder) == 100
+    next(file for file in files if not file.exists()).write_bytes(b"the owner's own")
+    assert used_bytes(storage.folder) == 200
+
+
+def test_at_the_cap_a_pool_models_earlier_revision_makes_way_but_not_one_that_the_owner_named(tmp_path):
+    old, new = (tmp_path / "models--acme--a" / "snapshots" / commit / "w" for commit in "12")
+    storage = Storage(tmp_path / "data", 150)
+    storage.claim("m", {old: 100})
+    old.parent.mkdir(parents=True)
+    old.write_bytes(bytes(100))
+    assert "Raise storage.max_gb" in refusal(lambda name: storage.claim(name, {new: 100}))
+    storage._replace(keep=["acme/a"]).claim("m", {new: 100})
+    assert not old.exists()
+
+
+def test_at_the_cap_layers_make_way_for_their_whole_model(tiny_hub, fetch, tiny, tmp_path):
+    storage = Storage(tmp_path / "data", sum(map(len, tiny_hub.files.values())) + 50_000)
+    fetch(NAME, layers=range(1, 3), storage=storage)
+    assert_holds(fetch(NAME, storage=storage), tiny, range(4))
+    assert used_bytes(storage.folder) <= storage.max_bytes
+
+
+def test_the_cap_counts_the_tokenizers_copy_beside_the_layers(tiny_hub, fetch, tmp_path):
+    tiny_hub.files["tokenizer.json"] = b" " * 500_000
+    assert "Raise storage.max_gb" in refusal(fetch, layers=range(1, 2), storage=Storage(tmp_path, 900_000))
+
+
+def test_a_mirror_that_sends_short_ranges_is_asked_for_the_rest(tiny_hub, fetch, tiny):
+    tiny_hub.longest_range = 50_000
+    assert_holds(fetch(NAME, layers=range(1, 3)), tiny, range(1, 3))
 
 
 def test_a_model_is_sized_from_its_headers_alone(tiny_hub, inspect, tiny):

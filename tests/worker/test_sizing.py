@@ -52,9 +52,15 @@ def test_an_attached_server_needs_no_memory_and_no_download():
     assert measure_model({"model_id": "not/anywhere", "server_url": "http://127.0.0.1:1"}, CPU) == 0
 
 
-@pytest.mark.parametrize("name", ["{}", "./mine", "mine", "~/mine", "mine.gguf"])
+@pytest.mark.parametrize("name", ["{}", "./mine", "mine", "~/mine"])
 def test_the_server_cannot_name_a_path_on_this_machine(smol, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").symlink_to(smol)
     with pytest.raises(ModelError, match="a path on this machine"):
         measure_model({"model_id": name.format(smol), "pool_model": True}, CPU)
+
+
+@pytest.mark.parametrize("name", ["mine.gguf", "acme/tiny:Q4_0"])
+def test_the_server_cannot_assign_gguf_weights(name):
+    with pytest.raises(ModelError, match="safetensors only"):
+        measure_model({"model_id": name, "pool_model": True}, CPU)

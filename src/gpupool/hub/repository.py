@@ -12,8 +12,10 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from huggingface_hub.utils.tqdm import tqdm
 
 from gpupool.errors import AccessError, ModelError
-from gpupool.hub.remote import Remote, Snapshot, one_line
+from gpupool.hub.remote import Remote
 from gpupool.hub.selection import Wanted, has_tokenizer, list_folder
+from gpupool.hub.snapshot import Snapshot
+from gpupool.hub.source import one_line
 from gpupool.hub.storage import Storage, sweep
 from gpupool.hub.transfer import Progress
 

@@ -10,8 +10,10 @@ import httpx2
 
 from gpupool.errors import ModelError
 from gpupool.hub.identity import file_digest, name_weights
-from gpupool.hub.remote import Remote, Snapshot, one_line
+from gpupool.hub.remote import Remote
 from gpupool.hub.selection import Wanted, list_folder
+from gpupool.hub.snapshot import Snapshot
+from gpupool.hub.source import one_line
 from gpupool.hub.storage import Storage, served_home
 from gpupool.hub.transfer import Progress, Span
 from gpupool.modelspec.outline import ModelKind
@@ -32,11 +34,14 @@ class Served(NamedTuple):
     files: Sequence[SharedFile]
     headers: Mapping[str, str]
     verify: ssl.SSLContext | bool = True
+    proxied: bool = True  # False: the proxy variables are ignored
 
     @classmethod
-    def ask(cls, url: str, headers: Mapping[str, str], verify: ssl.SSLContext | bool = True) -> "Served":
+    def ask(
+        cls, url: str, headers: Mapping[str, str], verify: ssl.SSLContext | bool = True, proxied: bool = True
+    ) -> "Served":
         """With the files that `url/manifest` lists."""
-        served = cls(url, (), headers, verify)
+        served = cls(url, (), headers, verify, proxied)
         try:
             with served.client() as client:
                 listed = client.get("manifest").raise_for_status().json()
@@ -46,7 +51,11 @@ class Served(NamedTuple):
 
     def client(self) -> httpx2.Client:
         return httpx2.Client(
-            base_url=self.url, headers=dict(self.headers), verify=self.verify, timeout=_ANSWER_SECONDS
+            base_url=self.url,
+            headers=dict(self.headers),
+            verify=self.verify,
+            timeout=_ANSWER_SECONDS,
+            trust_env=self.proxied,
         )
 
 

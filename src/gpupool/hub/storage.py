@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -24,22 +23,16 @@ class Storage(NamedTuple):
     max_bytes: int | None = None
     keep: Collection[str] | None = None  # the ids of the models in use. If given, others make way at the cap
 
-    def room(self, cache_dir: Path | None = None) -> int:
-        """The bytes that may still be downloaded."""
-        cache = cache_folder(cache_dir).absolute()
-        free = shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists())).free
-        if self.max_bytes is None:
-            return free
-        unused = _bytes_of(set().union(*self._unused()))
-        return max(min(self.max_bytes - used_bytes(self.folder), free) + unused, 0)
-
     def claim(self, model: str, files: dict[Path, int], spare: Collection[Path] = ()) -> None:
         """Record files, by the bytes still to come, before they come. Raises `ModelError` past the cap.
 
-        Room is made from unused models, the oldest first, and then from the `spare` files of this one.
+        Room is made from unused models and revisions, the oldest first, and then from the `spare` files.
         """
-        size, homes = sum(files.values()), {_home(file).name for file in files}
-        going = [*self._unused(homes), {file.absolute() for file in spare} & _claimed(self.folder)]
+        size = sum(files.values())
+        going = [
+            *self._unused({_version(file.absolute()) for file in files}),
+            {file.absolute() for file in spare} & _claimed(self.folder),
+        ]
         if self._has_room(size - sum(map(_bytes_of, going))):
             while going and not self._has_room(size):
                 _forget(self.folder, going.pop(0))
@@ -59,16 +52,16 @@ class Storage(NamedTuple):
     def _has_room(self, size: int) -> bool:
         return self.max_bytes is None or used_bytes(self.folder) + size <= self.max_bytes
 
-    def _unused(self, also_kept: Collection[str] = ()) -> list[set[Path]]:
-        """The files of each model that may go, the oldest first."""
+    def _unused(self, coming: Collection[tuple[Path, str]]) -> list[set[Path]]:
+        """The files of each version that may go, the oldest first. `coming` ones outdate their others."""
         if self.keep is None:
             return []
-        kept = {*also_kept, *(home for model in self.keep for home in _homes(model))}
-        models: dict[Path, set[Path]] = defaultdict(set)
+        kept = {home for model in self.keep for home in _homes(model)} - {home.name for home, _ in coming}
+        versions: dict[tuple[Path, str], set[Path]] = defaultdict(set)
         for file in _claimed(self.folder):
-            if _home(file).name not in kept:
-                models[_home(file)].add(file)
-        return sorted(models.values(), key=_last_written)
+            if _home(file).name not in kept and _version(file) not in coming:
+                versions[_version(file)].add(file)
+        return sorted(versions.values(), key=_last_written)
 
 
 def cache_folder(cache_dir: Path | None) -> Path:
@@ -88,11 +81,6 @@ def purge(folder: Path) -> int:
     for name in (_LEDGER, _LOCK):
         (folder / name).unlink(missing_ok=True)
     return freed
-
-
-def forget(folder: Path, model_id: str) -> int:
-    """`purge`, for one model."""
-    return _forget(folder, {file for file in _claimed(folder) if _home(file).name in _homes(model_id)})
 
 
 def served_home(model_id: str) -> str:
@@ -118,14 +106,13 @@ def lock_on(cache: Path, path: Path, timeout: float = -1) -> FileLock:
     return FileLock(cache / ".locks" / "gpupool" / f"{name}.lock", timeout=timeout)
 
 
-def _forget(folder: Path, files: set[Path]) -> int:
-    freed = _delete(files)
+def _forget(folder: Path, files: set[Path]) -> None:
+    _delete(files)
     if files:  # so that the same file is not ours if the owner downloads it later
         with _editing(folder):
             draft = folder / f"{_LEDGER}.new"
             draft.write_text(_entries(_claimed(folder) - files), encoding="ascii")
             draft.replace(folder / _LEDGER)
-    return freed
 
 
 def _editing(folder: Path) -> FileLock:
@@ -165,6 +152,11 @@ def _delete(claimed: set[Path]) -> int:
 def _home(file: Path) -> Path:
     """The folder of a file's model in the cache."""
     return next((each for each in file.parents if each.name.startswith("models--")), file.parent)
+
+
+def _version(file: Path) -> tuple[Path, str]:
+    """Its model's folder, and the revision: a file lies in snapshots/REVISION or layers/REVISION."""
+    return _home(file), "".join(file.relative_to(_home(file)).parts[1:2])
 
 
 def _entries(files: Iterable[Path]) -> str:

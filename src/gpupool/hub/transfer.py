@@ -154,5 +154,5 @@ class Reader(NamedTuple):
                 at += len(chunk)
                 if at >= end and response.status_code != 206:
                     break
-        if at < end:
+        if at < end and (response.status_code != 206 or at <= start):  # some mirrors limit a range's length
             raise ValueError(f"{file} is shorter than its listing says")

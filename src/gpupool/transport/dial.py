@@ -49,6 +49,11 @@ class Remote:
         url = httpx2.URL(self.url)
         return self.url.replace(url.raw_host.decode(), url.host, 1)
 
+    @property
+    def proxied(self) -> bool:
+        """Whether the proxy variables apply."""
+        return not self.direct and reach(self.url) != "loopback"
+
     def tls(self) -> ssl.SSLContext | None:
         if not self.url.startswith("https:"):
             return None
@@ -90,7 +95,7 @@ async def dial(remote: Remote, path: str, credential: str) -> AsyncIterator[WebS
         connection = await _Connect(
             "ws" + remote.url.removeprefix("http") + path,
             additional_headers={"Authorization": f"Bearer {credential}"},
-            proxy=None if remote.direct or reach(remote.url) == "loopback" else True,
+            proxy=remote.proxied or None,
             ssl=remote.tls(),
             open_timeout=remote.timeout,
             compression=None,

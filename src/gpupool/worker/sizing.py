@@ -7,7 +7,7 @@ from gpupool.engines.servers.backend import attached_url
 from gpupool.engines.servers.choice import choose_backend
 from gpupool.errors import ModelError
 from gpupool.hub import Served, fetch_model, inspect_model, outline_folder
-from gpupool.hub.gguf import fetch_gguf, outline_file
+from gpupool.hub.gguf import fetch_gguf, is_gguf, outline_file
 from gpupool.hub.storage import Storage
 from gpupool.worker.pipe import FindModel, Found, MeasureModel, Need, ServerFolder
 
@@ -20,11 +20,11 @@ def measure_model(errand: MeasureModel) -> Need:
     model_id, space = errand.keys["model_id"], errand.space
     keys = EnginesConfig.entry(errand.kind, errand.keys)
     llm = keys if isinstance(keys, LLMConfig) else LLMConfig()
+    if keys.pool_model and not errand.source:
+        _check_hub_id(model_id)
     backend = choose_backend(llm)
     if backend == "openai" or attached_url(llm, backend):
         return Need(0)  # the server that it is attached to has memory of its own
-    if keys.pool_model and not errand.source:
-        _check_hub_id(model_id)
     room = min(max(space.free.values()), space.cap or 2**63) + space.ram
     storage, layers = _storage(keys, errand.keep), llm.layer_range
     if backend == "llamacpp":
@@ -76,12 +76,12 @@ def find_model(errand: FindModel) -> Found:
 def _check_hub_id(model_id: str) -> None:
     """The server may not have this machine open its owner's files."""
     path = Path(model_id)
-    if (
-        path.is_absolute()
-        or model_id.startswith((".", "~"))
-        or model_id.lower().endswith(".gguf")
-        or path.exists()
-    ):
+    if is_gguf(model_id):
+        raise ModelError(
+            f"{model_id} names GGUF weights, and the pool's models are safetensors only. "
+            "Name it in this worker's settings instead."
+        )
+    if path.is_absolute() or model_id.startswith((".", "~")) or path.exists():
         raise ModelError(
             f"{model_id} would be a path on this machine, and the pool's models come only from the hub or "
             "the server. Name it in this worker's settings instead."
@@ -90,10 +90,9 @@ def _check_hub_id(model_id: str) -> None:
 
 def _storage(keys: EngineConfig, keep: tuple[str, ...] | None) -> Storage | None:
     cap = None if keys.max_storage_gb is None else int(keys.max_storage_gb * _GB)
-    in_use = keep and [*keep, *(model.rpartition(":")[0] for model in keep)]  # as in OWNER/NAME:QUANT
-    return Storage(keys.storage_ledger, cap, in_use) if keys.storage_ledger else None
+    return Storage(keys.storage_ledger, cap, keep) if keys.storage_ledger else None
 
 
 def _served(source: ServerFolder) -> Served:
-    headers = {"Authorization": f"Bearer {source.token}"}
-    return Served.ask(source.server.url + source.path, headers, source.server.tls() or True)
+    server, headers = source.server, {"Authorization": f"Bearer {source.token}"}
+    return Served.ask(server.url + source.path, headers, server.tls() or True, server.proxied)
