@@ -13,33 +13,30 @@ from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.errors import ModelError
 from gpupool.host.processes import python_module
-from gpupool.protocol.frames import Assign, Direct, Hardware, Lending, Status, ToWorker, Unload
+from gpupool.protocol.frames import Assign, Direct, Hardware, Status, ToWorker, Unload
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.rings import Hop, Ping, Pong
 from gpupool.protocol.timing import Timing
 from gpupool.transport.link import Link, encode
 from gpupool.worker.consignment import Consignment
-from gpupool.worker.control import LocalModel, LocalStatus, Request, is_paused, serve_control
+from gpupool.worker.control import LocalModel, LocalStatus, Request, serve_control
 from gpupool.worker.desk import Desk
 from gpupool.worker.engine_process import run_errand
 from gpupool.worker.hardware import describe_hardware
 from gpupool.worker.hops import Hops
-from gpupool.worker.lookout import Lookout
 from gpupool.worker.model import Model, Surroundings
 from gpupool.worker.named import named_models
 from gpupool.worker.pipe import FindModel, Found
 from gpupool.worker.placement import Space
-from gpupool.worker.rules import Observed, offer, why_not_lending
 from gpupool.worker.session import Session
 from gpupool.worker.shelf import Shelf
+from gpupool.worker.stance import Stance
 from gpupool.worker.uplink import Uplink
 
 log = logging.getLogger(__name__)
 
 ENGINE_PROGRAM = tuple(python_module("gpupool.worker.child"))
 _Result = TypeVar("_Result")
-_STARTING = "it is starting"
-_STOPPING = "it is shutting down"
 _FREE_WITHIN = 5.0  # seconds
 _LAST_WORDS = 1.0  # seconds for the server to hear of the tasks that a stopping worker hands over
 _AFTERGLOW = 3.0  # seconds for which the driver's figures may still show our own work
@@ -55,55 +52,41 @@ class Worker:
         program: Sequence[str] = ENGINE_PROGRAM,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        rules = config.load_control
         self.direct: Direct | None = None
         self._config = config
         self._data = data
         self._uplink = uplink
         self._timing = timing
-        self._clock = clock
         self._boot = secrets.token_hex(8)
         self._hardware: Hardware | None = None
-        self._lookout = Lookout(rules.yield_to, rules.yield_when_busy, config.gpu.cards)
+        self._stance = Stance(config, data, clock, self._lending_changed)
         self._shelf = Shelf(config, timing, program, self._take_measure)
         self._hops = Hops(timing, self._report)
         self._program = program
         self._peer_host: str | None = None  # where it listens for hops
         self._reporting = True
-        self._paused: bool | None = None  # None until it runs
-        self._pause_unstored = False
-        self._why_not: str | None = _STARTING
-        self._lending = asyncio.Event()
-        self._stop = asyncio.Event()
         self._session: Session | None = None
         self._sent = self._received = 0  # bytes, on earlier links
         self._held_back: set[Model] = set()
-        self.desk = Desk(self._shelf, rules, timing, self._decide)
+        self.desk = Desk(self._shelf, config.load_control, timing, self._stance.decide)
         self.pool = Consignment(config, self._shelf, uplink, self._model)
 
     @asynccontextmanager
     async def running(self, stop: asyncio.Event | None = None) -> AsyncIterator[None]:
         """Lend until the block is left or `stop` is set, as the owner's "stop" request does."""
-        self._stop = stop or self._stop
-        await asyncio.to_thread(self._lookout.start)
-        self._hardware = describe_hardware(self._lookout.cards)
+        stance = self._stance
+        stance.stop = stop or stance.stop
+        await asyncio.to_thread(stance.lookout.start)
+        self._hardware = describe_hardware(stance.lookout.cards)
         async with serve_control(self._data, self._obey), asyncio.TaskGroup() as group:
             link = self._uplink.stay_linked(self._serve, self._timing)
-            chores = (
-                self._shelf.run(),
-                self._hops.run(),
-                link,
-                self._beat(),
-                self._look(),
-                self._heed_stop(),
-            )
+            chores = self._shelf.run(), self._hops.run(), link, self._beat(), self._look(), stance.heed_stop()
             tasks = [group.create_task(chore) for chore in chores]
-            self._check_pause()
+            stance.check_pause()
             try:
                 yield
             finally:
-                self._stop.set()
-                self._decide()
+                stance.obey("stop")
                 await self._freed()
                 if self._session:
                     with suppress(TimeoutError):
@@ -157,8 +140,7 @@ class Worker:
         return found.model_id
 
     async def until_lending(self) -> None:
-        while self._why_not:
-            await self._lending.wait()
+        await self._stance.until_lending()
 
     async def while_lending(self, work: Callable[[], Coroutine[Any, Any, _Result]]) -> _Result:
         """Do something that uses the card. If lending ends first, it is cancelled, and begun again later."""
@@ -175,15 +157,11 @@ class Worker:
 
     def status(self) -> Status:
         config = self._config
-        if self._why_not is None:
-            lending = offer(config.load_control, config.zone, self._clock())
-        else:
-            lending = Lending("draining" if self._why_not is _STOPPING else "paused", self._why_not)
         return Status(
             config.name,
             config.region,
             tuple(model.status for model in self._shelf.models),
-            lending,
+            self._stance.lending,
             self._boot,
             self._hardware,
             config.country,
@@ -229,47 +207,23 @@ class Worker:
         self._tend_listener()
         self._report()
 
-    def _decide(self) -> str | None:
-        """Start or end lending, as the rules say now, and give the reason for not lending."""
-        if self._paused is None:
-            return _STARTING
-        config, lookout = self._config, self._lookout
-        seen = Observed(self._paused, lookout.rival, lookout.pressure.busy)
-        reason = why_not_lending(config.load_control, config.zone, self._clock(), seen)
-        before, self._why_not = self._why_not, _STOPPING if self._stop.is_set() else reason
-        if self._why_not == before:
-            return before
-        if self._why_not is None:
-            if before is not _STARTING:
-                log.info("Lending again")
-            self._lending.set()
+    def _lending_changed(self, why_not: str | None) -> None:
+        if why_not is None:
             self._shelf.open()
             self._report()
         else:
-            if self._why_not is not _STOPPING:
-                log.info("Not lending this machine: %s", self._why_not)
-            self._lending.clear()
             self._report()  # first, so that the tasks are not sent straight back
-            self._shelf.close(f"The machine stopped lending: {self._why_not}.")
-        return self._why_not
-
-    def _check_pause(self) -> None:
-        self._paused = self._pause_unstored or is_paused(self._data)
-        self._decide()
+            self._shelf.close(f"The machine stopped lending: {why_not}.")
 
     async def _obey(self, request: Request) -> LocalStatus:
-        if request == "stop":
-            self._stop.set()
-        elif request != "status":
-            self._pause_unstored = request == "pause" and not is_paused(self._data)
-        self._check_pause()
+        self._stance.obey(request)
         if request == "pause":
             await self._freed()
         link, rest = self._session and self._session.link, self.desk.quota.rest(time.monotonic())
         return LocalStatus(
             name=self._config.name,
             pid=os.getpid(),
-            lending=self.status().lending,
+            lending=self._stance.lending,
             resting=rest.message if rest else None,
             linked=link is not None,
             models=tuple(LocalModel(model.status, dict(+model.work.lanes)) for model in self._shelf.models),
@@ -316,7 +270,7 @@ class Worker:
         while True:
             await asyncio.sleep(self._timing.beat)
             beats += 1
-            self._check_pause()
+            self._stance.check_pause()
             if beats % self._timing.beats(self._config.heartbeat_interval) == 0:
                 self._report()
             self._shelf.beat()
@@ -327,12 +281,8 @@ class Worker:
         """Apart from the beat, which a slow driver must not hold up."""
         while True:
             await asyncio.sleep(self._timing.beat)
-            await asyncio.to_thread(self._lookout.look, self._shelf.activity(_AFTERGLOW))
-            self._decide()
-
-    async def _heed_stop(self) -> None:
-        await self._stop.wait()
-        self._decide()
+            await asyncio.to_thread(self._stance.lookout.look, self._shelf.activity(_AFTERGLOW))
+            self._stance.decide()
 
     def _report(self) -> None:
         if self._session and self._reporting:
