@@ -14,6 +14,10 @@ from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.step import PAGE_SIZE
 
 
+def follower(tokens):
+    return sum(tokens) % 2
+
+
 class Simulation:
     """A slot holds the salt and every token up to its own, so reading another sequence's page shows."""
 
@@ -22,6 +26,7 @@ class Simulation:
         self.limits, self.depth = (max_batch, step_rows), depth
         self.slots, self.in_flight, self.live, self.finished = {}, deque(), [], []
         self.scored = Counter()
+        self.guesses = []  # for each token of every draft, whether it is right
 
     def add(self, prompt, max_tokens=1, **fields):
         self.live.append(Sequence(Request(0, prompt, max_tokens, **fields)))
@@ -34,10 +39,23 @@ class Simulation:
 
     def launch(self):
         while len(self.in_flight) < self.depth and (plan := self.scheduler.plan()):
+            self.draft(plan)
             assert len(plan.sequences) <= self.limits[0]
             assert len(plan.step.tokens) <= self.limits[1]
             assert len(plan.step.output_rows) < 2 * SCORED_ROWS + self.limits[0] + 1
-            self.in_flight.append((plan, [(s.request.cache_salt, *s.tokens) for s in plan.sequences]))
+            texts = [(s.request.cache_salt, *s.tokens, *plan.drafts.get(s, ())) for s in plan.sequences]
+            self.in_flight.append((plan, texts))
+
+    def draft(self, plan):
+        drafts, room, before = {}, self.scheduler.draft_room(plan), self.scheduler.preemptions
+        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
+            if sequence.in_flight and span.outputs == 1:
+                draft = drafts[sequence] = []
+                for right in self.guesses[: max(min(room, sequence.room - 1), 0)]:
+                    draft.append(follower([*sequence.tokens, *draft]) ^ (not right))
+                room -= len(draft)
+        self.scheduler.add_drafts(plan, drafts)
+        assert self.scheduler.preemptions == before
 
     def collect(self):
         plan, texts = self.in_flight.popleft()
@@ -51,12 +69,24 @@ class Simulation:
             for position in range(end):
                 slot = span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
                 assert self.slots[slot] == text[: position + 2]
-            self.scored[sequence] += span.outputs
-            answered = sequence in self.live and span.outputs and end == len(sequence.tokens)
-            if answered and sequence.accept(sum(text[1:]) % 2, None).finish:
-                self.remove(sequence)
-                self.finished.append(sequence)
+            assert len(span.pages) == pages_for(end)
+            draft = plan.drafts.get(sequence, [])
+            self.scored[sequence] += span.outputs - len(draft)
+            if sequence in self.live and span.outputs and end - len(draft) == len(sequence.tokens):
+                self.answer(sequence, draft)
         return plan
+
+    def answer(self, sequence, draft):
+        for guess in (*draft, None):
+            progress = sequence.accept(follower(sequence.tokens), None)
+            if progress.finish or progress.tokens != (guess,):
+                break
+            self.scored[sequence] += 1
+        if draft:
+            self.scheduler.settle(sequence)
+        if progress.finish:
+            self.remove(sequence)
+            self.finished.append(sequence)
 
     def step(self):
         self.launch()
@@ -79,7 +109,8 @@ actions = st.one_of(
         st.just("add"), prompts, st.integers(1, 36), st.sampled_from("ab"), st.booleans(), st.booleans()
     ),
     st.tuples(st.just("step"), st.integers(1, 20)),
-    st.tuples(st.sampled_from(["cancel", "cut"]), st.integers(0, 99)),
+    st.tuples(st.just("cancel"), st.integers(0, 99)),
+    st.tuples(st.just("guess"), st.integers(0, 20), st.integers(0, 20)),
 )
 
 
@@ -94,7 +125,7 @@ actions = st.one_of(
 def test_every_sequence_reads_only_its_own_history_and_no_page_leaks(
     pages, max_batch, step_rows, depth, script
 ):
-    run, cut = Simulation(pages, max_batch, step_rows, depth), set()
+    run = Simulation(pages, max_batch, step_rows, depth)
     for action, *args in script:
         if action == "add":
             run.add(args[0], args[1], cache_salt=args[2], score_prompt=args[3], background=args[4])
@@ -102,22 +133,45 @@ def test_every_sequence_reads_only_its_own_history_and_no_page_leaks(
             for _ in range(args[0]):
                 if run.live:
                     run.step()
+        elif action == "guess":
+            run.guesses = [True] * args[0] + [False] * args[1]
         elif run.live:
-            sequence = run.live[args[0] % len(run.live)]
-            flying = any(sequence in plan.sequences for plan, _ in run.in_flight)
-            if action == "cancel":
-                run.remove(sequence)
-            elif sequence.generated and not flying:
-                run.scheduler.cut_back(
-                    sequence, len(sequence.request.prompt) + args[0] % len(sequence.generated)
-                )
-                cut.add(sequence)
+            run.remove(run.live[args[0] % len(run.live)])
     run.drain()
     assert run.scheduler.cache.available == pages
-    for sequence in set(run.finished) - cut:
+    for sequence in run.finished:
         request = sequence.request
         assert len(sequence.generated) == request.max_tokens
         assert run.scored[sequence] == request.max_tokens + request.score_prompt * (len(request.prompt) - 1)
+
+
+def test_a_page_that_a_rejected_draft_filled_is_not_shared():
+    run = Simulation()
+    run.guesses = [False] * 20
+    run.add([0] * 10, 30)
+    [guessed] = run.step().drafts.values()
+    run.guesses = []
+    same_as_guessed = run.add([0] * 10 + guessed)
+    run.drain()
+    assert (len(guessed), same_as_guessed.cached) == (20, 0)
+
+
+def test_a_page_that_an_accepted_draft_filled_is_shared():
+    run = Simulation()
+    run.guesses = [True] * 20
+    first = run.add([0] * 10, 21)
+    run.step()
+    second = run.add(list(first.tokens))
+    run.drain()
+    assert (run.finished[0], second.cached) == (first, 16)
+
+
+def test_a_draft_leaves_a_page_for_each_running_sequence():
+    run = Simulation(pages=4)
+    run.guesses = [True] * 20
+    run.add([0] * 10, 22)
+    run.add([1] * 16, 22)
+    assert [len(draft) for draft in run.step().drafts.values()] == [6]
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_stream():

@@ -70,9 +70,9 @@ class PagedKVCache:
         self.grow(table)
         return len(found) * PAGE_SIZE
 
-    def grow(self, table: PageTable) -> bool:
-        """Add pages until all the table's tokens have a slot, or add none and return False."""
-        missing = pages_for(len(table.tokens)) - len(table.pages)
+    def grow(self, table: PageTable, ahead: int = 0) -> bool:
+        """Add pages until the table's tokens and `ahead` more have a slot, or add none and return False."""
+        missing = pages_for(len(table.tokens) + ahead) - len(table.pages)
         if missing > self.available:
             return False
         for _ in range(missing):

@@ -1,12 +1,12 @@
 """Decides which sequences step next: continuous batching, chunked prefill and preemption. No tensors."""
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from gpupool.runtime.pages import PagedKVCache, pages_for
 from gpupool.runtime.sequence import Sequence
-from gpupool.runtime.step import Span, Step
+from gpupool.runtime.step import PAGE_SIZE, Span, Step
 
 SCORED_ROWS = 128  # prompt positions scored in one step: each takes a whole vocabulary of logits
 BACKGROUND_SHARE = 8  # background work takes an eighth of a step at most, since an arrival waits for it
@@ -16,6 +16,7 @@ BACKGROUND_SHARE = 8  # background work takes an eighth of a step at most, since
 class Plan:
     step: Step
     sequences: list[Sequence]  # one for each span
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)  # guesses, which end their spans
 
 
 class _Line:
@@ -58,11 +59,35 @@ class Scheduler:
         (line.running if sequence in line.running else line.waiting).remove(sequence)
         self.cache.truncate(sequence.table, 0)
 
-    def cut_back(self, sequence: Sequence, length: int) -> None:
-        """Forget all tokens past `length`, as for a rejected draft. The sequence must not be in flight."""
-        sequence.computed = self.cache.truncate(sequence.table, min(sequence.computed, length - 1))
-        sequence.table.drop_tokens(length)
-        sequence.logits_from = min(sequence.logits_from, length - 1)
+    def draft_room(self, plan: Plan) -> int:
+        """How many rows of drafts a step may take."""
+        rows = self._step_rows // (BACKGROUND_SHARE if plan.sequences[0].request.background else 1)
+        return min(rows, SCORED_ROWS) - len(plan.step.tokens)
+
+    def add_drafts(self, plan: Plan, drafts: Mapping[Sequence, list[int]]) -> None:
+        """Lengthen the spans of sequences that await their next token, before the step is submitted.
+
+        A draft is no part of its sequence's tokens, so no page is sealed for it. It takes a new page only
+        if one is left for every running sequence.
+        """
+        spans, row = plan.step.spans, 0
+        for index, (sequence, span) in enumerate(zip(plan.sequences, spans, strict=True)):
+            table, row = sequence.table, row + span.length
+            pages = len(table.pages) + max(self.cache.available - self.running, 0)
+            if draft := drafts.get(sequence, [])[: pages * PAGE_SIZE - len(sequence.tokens)]:
+                self.cache.grow(table, len(draft))
+                length = span.length + len(draft)
+                held = table.pages[: pages_for(span.start + length)]
+                spans[index] = Span(span.start, length, held, span.outputs + len(draft))
+                plan.step.tokens[row:row] = plan.drafts[sequence] = draft
+                row += len(draft)
+
+    def settle(self, sequence: Sequence) -> None:
+        """After a draft was checked: keep the rows of the tokens that were taken, and free the others."""
+        sequence.logits_from = len(sequence.tokens) - 1
+        if sequence.computed:  # else it was preempted in flight
+            sequence.computed = self.cache.truncate(sequence.table, sequence.logits_from)
+            self.cache.seal(sequence.table, sequence.computed)
 
     def restart(self) -> None:
         """Trust no page, after a step that did not finish. Every sequence is prefilled again."""

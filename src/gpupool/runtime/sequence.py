@@ -28,13 +28,17 @@ class Sequence:
         return self.tokens[len(self.request.prompt) :]
 
     @property
+    def room(self) -> int:
+        """How many more tokens the answer may have."""
+        return self.request.max_tokens - (len(self.tokens) - len(self.request.prompt))
+
+    @property
     def in_flight(self) -> bool:
         return self.logits_from == len(self.tokens)
 
     def accept(self, token: int | None, score: TokenScore | None) -> Progress:
         """Take the sampler's choice, which is None where the logits left it none."""
-        request = self.request
-        room = request.max_tokens - (len(self.tokens) - len(request.prompt))
+        request, room = self.request, self.room
         prompt_scores, self.prompt_scores = tuple(self.prompt_scores[: len(request.prompt) - 1]), []
         cached = self.cached or 0
         if token is None:
