@@ -6,6 +6,7 @@ from pydantic import Field, ModelWrapValidatorHandler, PositiveInt, ValidationEr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gpupool.errors import GpupoolError
+from gpupool.protocol.media import MAX_IMAGE_PIXELS
 
 
 def variable(limit: str) -> str:
@@ -26,7 +27,7 @@ class Limits(BaseSettings):
     max_logit_bias: PositiveInt = 1024  # entries
     max_top_logprobs: PositiveInt = 20
     max_embedding_inputs: PositiveInt = 2048  # texts to embed, or documents to rerank
-    max_image_pixels: PositiveInt = 100_000_000  # of a picture sent, or of all those asked for
+    max_image_pixels: PositiveInt = MAX_IMAGE_PIXELS  # of a picture sent, or of all those asked for
     max_image_steps: PositiveInt = 200
     max_audio_bytes: PositiveInt = 200 * 2**20
     max_file_bytes: PositiveInt = 200 * 2**20

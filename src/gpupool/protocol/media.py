@@ -7,6 +7,7 @@ from msgspec import Struct
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.rings import BlockRange
 
+MAX_IMAGE_PIXELS = 100_000_000  # unless the admin changes it
 MAX_MEDIA_BYTES = 208 * 2**20  # of a task or a result, which travels as one message within a link's queue
 
 

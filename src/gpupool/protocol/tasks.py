@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpupool.protocol.lanes import Lane
-from gpupool.protocol.media import MediaTask
+from gpupool.protocol.media import MAX_IMAGE_PIXELS, MediaTask
 
 
 class ToolCall(Struct, frozen=True):
@@ -99,6 +99,7 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     tools: Tools | None = None
     schema: str | None = None  # the JSON schema that the answer must follow, as text
     thinking: bool | None = None  # None: as the template has it
+    max_image_pixels: int = MAX_IMAGE_PIXELS  # the server's limit, which only an engine can check
     count_only: bool = False  # end after `Accepted`, with no tokens, even past the window
 
     @property

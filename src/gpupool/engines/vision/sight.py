@@ -31,14 +31,14 @@ class Sight:
 
     def __init__(self, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
         self._processor, self._device, self._dtype = processor, device, dtype
-        self._limits = Limits()
         self._turn = threading.Semaphore(_AT_ONCE)
 
     def prepare(self, task: GenerateTask, model: TextModel) -> tuple[Accepted, list[Choice]]:
         views: dict[tuple[bytes, ...], BatchFeature] = {}
+        limits = Limits.model_construct(max_image_pixels=task.max_image_pixels)
 
         def see(text: str, files: Sequence[bytes]) -> tuple[int, ...]:
-            view = views[tuple(files)] = self._look(text, files, model)
+            view = views[tuple(files)] = self._look(text, files, model, limits)
             return tuple(view["input_ids"][0].tolist())
 
         task = replace(task, prompts=tuple(map(self._plain, task.prompts)))
@@ -51,11 +51,11 @@ class Sight:
                 choice.request = self._with_view(choice.request, views[files])
         return accepted, choices
 
-    def _look(self, text: str, files: Sequence[bytes], model: TextModel) -> BatchFeature:
+    def _look(self, text: str, files: Sequence[bytes], model: TextModel, limits: Limits) -> BatchFeature:
         if len(files) > model.context:
             raise _too_many(f"there are {len(files)} pictures", model)
         names = ["the picture"] if len(files) == 1 else [f"picture {n}" for n in range(1, len(files) + 1)]
-        pictures = [PictureFile(file, name, self._limits) for file, name in zip(files, names, strict=True)]
+        pictures = [PictureFile(file, name, limits) for file, name in zip(files, names, strict=True)]
         if (tokens := self._processor.count([picture.size for picture in pictures])) > model.context:
             raise _too_many(f"the pictures alone take about {tokens}", model)
         with self._turn:

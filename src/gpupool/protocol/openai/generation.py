@@ -142,6 +142,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
             logprobs=logprobs,
             echo=echo,
             cache_salt=cache_salt,
+            max_image_pixels=limits.max_image_pixels,
             schema=self.response_format.to_schema() if self.response_format else None,
         )
 
