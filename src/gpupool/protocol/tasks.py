@@ -99,6 +99,7 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     tools: Tools | None = None
     schema: str | None = None  # the JSON schema that the answer must follow, as text
     thinking: bool | None = None  # None: as the template has it
+    prefill: str = ""  # the start of the reply to each chat, which the model goes on from
     max_image_pixels: int = MAX_IMAGE_PIXELS  # the server's limit, which only an engine can check
     count_only: bool = False  # end after `Accepted`, with no tokens, even past the window
 
