@@ -9,6 +9,7 @@ with pool(tmp_path) as it:
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,11 +20,12 @@ _SCRIPTED = (sys.executable, str(Path(__file__).parents[1] / "worker" / "scripte
 
 
 def patched(module, timing, scripted=False):
-    """The program, with other values in `Timing`, and perhaps the scripted engine or that of a file."""
+    """The program, with other values in `Timing`, and perhaps the scripted engine, or another command."""
     setup = (
         f"import functools, gpupool.cli.{module} as m\nm.Timing = functools.partial(m.Timing, **{timing!r})"
     )
-    program = _SCRIPTED if scripted is True else (sys.executable, str(scripted))
+    programs = {bool: _SCRIPTED, tuple: scripted}
+    program = programs.get(type(scripted), (sys.executable, str(scripted)))  # else it is a file
     engine = f"\nimport gpupool.cli.lender as m\nm.ENGINE_PROGRAM = {program!r}"
     return after(setup + (engine if scripted else ""))
 
@@ -118,6 +120,7 @@ class Pool:
         seen = {}
 
         def settled():
+            time.sleep(0.2)  # asking costs the server as much as a request
             seen.update(self.placement or {"state": None, "parts": []})
             return seen["state"] == "ready" and [each["state"] for each in seen["parts"]] == ["ready"] * parts
 

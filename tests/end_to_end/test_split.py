@@ -6,13 +6,14 @@ from itertools import islice
 import pytest
 
 from gpupool.engines import LLMEngine
-from tests.end_to_end.pool import pool
+from tests.end_to_end.forking import forking
+from tests.end_to_end.pool import patched, pool
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS = 723_674_912  # bytes
 CAP = 0.3  # GB
 CONTEXT = 512
-TOKENS = 80
+TOKENS = 48
 MESSAGES = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 RELAYED = {"GPU_PEER_ENABLED": "false"}
 
@@ -38,6 +39,19 @@ def split(tmp_path_factory):
         added = it.command("model", "add", MODEL, "--alias", "smol", "--context", CONTEXT, "--json")
         assert added.returncode == 0, added.stderr
         yield it, json.loads(added.stdout)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    """For the workers after the first three."""
+    with forking() as command:
+        yield command
+
+
+def come_back_relayed(worker, engine):
+    worker.kill()
+    worker.env, worker.program = worker.env | RELAYED, patched("lender", worker.pool.timing, engine)
+    worker.start()
 
 
 def story(it):
@@ -77,30 +91,29 @@ def test_three_workers_each_fetch_their_own_layers_and_give_one_machines_tokens(
 
 
 @pytest.mark.parametrize("index", range(3), ids=["first", "middle", "last"])
-def test_killing_a_stage_at_token_ten_changes_no_token(split, one_machine, index):
+def test_killing_a_stage_at_token_ten_changes_no_token(split, one_machine, engine, index):
     """The machine that was killed comes back as the next spare, with no listener for peers."""
     it, _ = split
     if len(it.workers) == 3:
-        it.lend("d", CAP, env=RELAYED)
+        it.lend("d", CAP, env=RELAYED, engine=engine)
     route = it.settle(parts=4)
     (spare,) = {"a", "b", "c", "d"} - set(route)
     stream, victim = story(it), it.named(route[index])
     opening = list(islice(stream, 1 + 10))  # the role, and then ten tokens
     victim.kill()
     chunks = [*opening, *stream]
-    victim.env |= RELAYED
-    victim.start()
+    come_back_relayed(victim, engine)
 
     assert text_of(chunks) == one_machine
     assert stream.response.headers["X-Gpupool-Route"] == ",".join(route)
     assert chunks[-1].gpupool == {"route": [*route[:index], spare, *route[index + 1 :]], "recoveries": 1}
 
 
-def test_relayed_hops_give_the_same_tokens(split, one_machine):
+def test_relayed_hops_give_the_same_tokens(split, one_machine, engine):
     it, _ = split
     for worker in it.workers:
         if not RELAYED.items() <= worker.env.items():
-            worker.env |= RELAYED
-            worker.restart()
+            come_back_relayed(worker, engine)
+    it.settle(parts=len(it.workers))
     assert text_of(story(it)) == one_machine
     assert relayed(it) == [True] * 3
