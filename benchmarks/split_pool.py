@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import Queue
@@ -34,13 +34,15 @@ class Answer(NamedTuple):
 
 
 class Pool:
-    """Each worker has one thread."""
+    """Its workers have `keys` for the model. Unless those say otherwise: one thread, and no speculation."""
 
-    def __init__(self, stack: ExitStack, model: str) -> None:
+    def __init__(self, stack: ExitStack, model: str, keys: Mapping[str, object]) -> None:
         self.model = model
         self.workers: dict[str, Program] = {}
         self._stack = stack
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._settings = self._folder / "worker.yaml"
+        self._settings.write_text(json.dumps({"engines": {"llm": {"threads": 1, "draft_tokens": 0, **keys}}}))
         self._server = server = Program(self._folder / "server", ["server", "--port", "0"], {})
         stack.callback(server.kill)
         server.wait_for(server.data.url)
@@ -54,10 +56,11 @@ class Pool:
 
     def add_worker(self, name: str, *, split: bool, relayed: bool = False, url: str | None = None) -> None:
         """It returns once the worker has measured itself, so that no two do so at once."""
-        settings = {"GPU_WORKER_NAME": name, "GPU_PEER_ENABLED": str(not relayed), "OMP_NUM_THREADS": "1"}
+        settings = {"GPU_WORKER_NAME": name, "GPU_PEER_ENABLED": str(not relayed)}
         if split:
             settings["GPU_MAX_MEMORY_GB"] = str(SHARE * self.plan().memory_bytes / 2**30)
         words = ["worker", "--server", url or self.url, "--join", self.admin.create_invite().token]
+        words += ["--config", str(self._settings)]
         worker = self.workers[name] = Program(self._folder / name, words, settings)
         self._stack.callback(worker.kill)
         worker.wait_for(lambda: "\nServer: " in worker.data.read("log"))
@@ -102,9 +105,9 @@ class Pool:
 
 
 @contextmanager
-def pool(model: str) -> Iterator[Pool]:
+def pool(model: str, **keys: object) -> Iterator[Pool]:
     with ExitStack() as stack:
-        yield Pool(stack, model)
+        yield Pool(stack, model, keys)
 
 
 def fresh_prompt(tokens: int) -> list[int]:
