@@ -131,6 +131,7 @@ def test_a_restarted_server_forms_the_ring_again_from_the_engines_that_are_loade
     assert tokens_of(answer(it)) == undisturbed
     it.settle(parts=5)
     assert [worker.children() for worker in it.workers] == engines
+    assert "broke its ring" not in it.server.stderr
 
 
 def test_an_owners_pause_frees_a_stage_and_changes_no_token(ring):

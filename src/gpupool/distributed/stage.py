@@ -25,7 +25,8 @@ class Stage(Member):
     def __init__(self, model: PagedModel, weights: str, on_exit: Callable[[], None], timing: Timing) -> None:
         super().__init__(model, weights, on_exit, timing)
         self._waiting: SimpleQueue[tuple[Seat, bytes] | None] = SimpleQueue()
-        self._last = (-1, 0)  # the epoch and number of the latest step
+        # The latest step's seat and number. Not its epoch, since a restarted server counts those anew.
+        self._last: tuple[Seat | None, int] = None, 0
         self._thread = threading.Thread(target=self._main, name="stage", daemon=True)
 
     def start(self) -> None:
@@ -68,10 +69,10 @@ class Stage(Member):
     def _run(self, seat: Seat, data: bytes) -> Parcel:
         model = self.model
         parcel = unpack(data, seat.before, model.info.hidden_size)
-        if seat.ring.epoch == self._last[0] and parcel.number <= self._last[1]:
+        if seat is self._last[0] and parcel.number <= self._last[1]:
             raise BadParcel(f"its number is {parcel.number}, after {self._last[1]}")
         check_step(parcel, model.pages, model.spec.context)
-        self._last = seat.ring.epoch, parcel.number
+        self._last = seat, parcel.number
         states = self.forward(parcel.step, parcel.states)
         if seat.index < len(seat.ring.members) - 1:
             return parcel._replace(states=states)
