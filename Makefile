@@ -9,8 +9,9 @@ up: .venv/worker.installed
 	@exec $(BIN)/gpupool up $(ARGS)
 
 # torch's idle threads would otherwise spin on the cores that the other tests need.
+# The tests start hundreds of processes, and without bytecode each would compile the package again.
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 install: .venv/all.installed
 

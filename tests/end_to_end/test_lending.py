@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import psutil
 import pytest
 
+from tests.end_to_end.forking import forking
 from tests.end_to_end.launch import launch
 from tests.end_to_end.pool import MODEL, gpupool, patched, pool
 from tests.host.liveness import is_alive, wait_until
@@ -79,7 +80,7 @@ def test_two_real_models_take_turns_under_a_cap(tmp_path, smol):
     tmp_path.joinpath("config.yaml").write_text(
         json.dumps({"gpu": {"max_memory_gb": 0.4}, "engines": {"llm": entries}})
     )
-    with launch(tmp_path) as up:
+    with forking() as command, launch(tmp_path, program=patched("lender", {}, command)) as up:
         up.wait_ready()
         assert "Model:   b (not loaded yet)" in up.stdout
         ask = {"prompt": "Once upon a", "max_tokens": 4, "temperature": 0}

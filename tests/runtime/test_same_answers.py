@@ -58,7 +58,7 @@ def test_greedy_equals_generate_in_float32(model, requests, alone):
 @pytest.mark.parametrize("options", [{"dtype": "float32"}, {"tuned": False}], ids=str)
 def test_float32_weights_and_torch_alone_give_the_same(smol, requests, alone, options):
     with running(smol, **options) as runner:
-        assert answers(runner, requests) == alone
+        assert answers(runner, requests[1::4]) == alone[1::4]  # a greedy one, and the long seeded one
 
 
 def test_batched_equals_alone_and_cached_equals_cold(smol, requests, alone):

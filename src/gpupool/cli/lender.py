@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from gpupool.cli.first_models import fill_empty_pool, load_first_models, model_rows, waiting_rows
@@ -13,7 +13,6 @@ from gpupool.config.datadir import DataDir
 from gpupool.config.loading import warn_of_unused
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
-from gpupool.worker.direct import serve_direct
 from gpupool.worker.identity import read_identity
 from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.membership import accept_invite, membership
@@ -75,7 +74,12 @@ async def lending(
     """A running worker that has no models yet."""
     warn_of_unused(config)
     worker = Worker(config, data, uplink, timing, ENGINE_PROGRAM)
-    async with serve_direct(worker, config, worker_id, timing), worker.running(stop):
+    async with AsyncExitStack() as stack:
+        if config.direct.enabled:
+            from gpupool.worker.direct import serve_direct  # FastAPI would be a third of the start
+
+            await stack.enter_async_context(serve_direct(worker, config, worker_id, timing))
+        await stack.enter_async_context(worker.running(stop))
         yield worker
 
 

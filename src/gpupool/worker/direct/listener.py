@@ -35,10 +35,7 @@ MAX_CONNECTIONS = 512 if sys.platform == "win32" else min(512, os.sysconf("SC_OP
 async def serve_direct(
     worker: Worker, config: WorkerConfig, worker_id: str, timing: Timing
 ) -> AsyncIterator[None]:
-    """Does nothing unless `direct.enabled`. It goes around `worker.running()`, whose end stops its tasks."""
-    if not config.direct.enabled:
-        yield
-        return
+    """It goes around `worker.running()`, whose end stops its tasks."""
     service = DirectService(worker, worker_id, config.direct.api_key, timing)
     app = direct_app(service, config.types, Limits())
     with _listen(config.direct) as listener:
