@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from gpupool.cli.display import print_json
+from gpupool.cli.placements import downloading
 from gpupool.cli.terminal import inert
 from gpupool.config.datadir import DataDir
 from gpupool.hub.selection import spell_bytes
@@ -38,7 +39,7 @@ def _rows(status: LocalStatus) -> Iterator[tuple[str, str]]:
         if status.resting:
             yield "Resting", status.resting
     for model in status.models:
-        yield "Model", f"{model.status.names[0]}: {_state(model)}"
+        yield "Model", f"{model.status.names[0]}: {_state(model, lending=not lending.reason)}"
     running = sum(sum(model.tasks.values()) for model in status.models)
     yield "Tasks", f"{running:,} running, {status.tasks_finished:,} finished since it started"
     yield (
@@ -47,9 +48,12 @@ def _rows(status: LocalStatus) -> Iterator[tuple[str, str]]:
     )
 
 
-def _state(model: LocalModel) -> str:
+def _state(model: LocalModel, lending: bool) -> str:
     status = model.status
+    if status.download:
+        return downloading(status.download) if lending else "its download waits until lending starts"
     if status.state == "ready" and status.info:
         tasks = ", ".join(f"{count} {lane}" for lane, count in model.tasks.items())
-        return f"loaded on {status.info.device}" + (f", running {tasks}" if tasks else "")
+        held = f"layers {status.layers.start}:{status.layers.end} " if status.layers else ""
+        return f"{held}loaded on {status.info.device}" + (f", running {tasks}" if tasks else "")
     return {"idle": "not loaded", "loading": "loading"}.get(status.state) or f"failed: {status.problem}"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from gpupool.cli.display import cell, print_fields, print_table
 
 if TYPE_CHECKING:
+    from gpupool.protocol.assignments import Download
     from gpupool.protocol.pool_models import Alternative, ModelView, PartView, PassedOver, PlanView
     from gpupool.protocol.rings import BlockRange
 
@@ -14,6 +15,11 @@ def size(count: int) -> str:
     from gpupool.hub.selection import spell_bytes
 
     return spell_bytes(count)
+
+
+def downloading(download: "Download") -> str:
+    total = download.total_bytes  # 0 until the worker has the list of files
+    return f"downloading, {download.percent}% of {size(total)}" if total else "downloading"
 
 
 def print_plan(plan: "PlanView", asked: dict[str, object]) -> None:
@@ -99,9 +105,8 @@ def _state(model: "ModelView") -> str:
 
 
 def _progress(part: "PartView") -> str:
-    if (download := part.download) and download.total_bytes:
-        done, total = download.done_bytes, download.total_bytes
-        return f"downloading, {done * 100 // total}% of {size(total)}"
+    if part.download:
+        return downloading(part.download)
     return {"idle": "not loaded", "ready": "loaded"}.get(part.state, part.state)
 
 

@@ -8,7 +8,7 @@ import typer
 from gpupool.cli.connect import connect
 from gpupool.cli.display import cell, print_json, print_table
 from gpupool.cli.options import ApiKey, AsJson, DataFolder
-from gpupool.cli.placements import print_placement
+from gpupool.cli.placements import downloading, print_placement
 from gpupool.cli.times import about
 from gpupool.errors import GpupoolError
 
@@ -90,8 +90,11 @@ def _models(worker: "WorkerView", below: set[tuple[str, str]]) -> Iterator[Row]:
         held = f"layers {engine.layers.start}:{engine.layers.end} " if engine.layers else ""
         state = f"{held}loaded on {engine.device}, {engine.kernels} kernels{spill}"
         yield row(name, state) | {"context": engine.context, "tokens/s": speed}
-    yield from (row(model, "loading") for model in worker.loading_models if (worker.id, model) not in below)
-    yield from (row(model, "not loaded") for model in worker.idle_models if (worker.id, model) not in below)
+    waiting = dict.fromkeys(worker.idle_models, "not loaded") | dict.fromkeys(
+        worker.loading_models, "loading"
+    )
+    waiting |= {model: downloading(download) for model, download in worker.downloads.items()}
+    yield from (row(model, state) for model, state in waiting.items() if (worker.id, model) not in below)
     yield from (row(failed.model, f"failed: {failed.problem}") for failed in worker.failed_models)
 
 

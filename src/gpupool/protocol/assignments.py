@@ -62,3 +62,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
 class Download(Struct, frozen=True):
     done_bytes: Bytes
     total_bytes: Bytes
+
+    @property
+    def percent(self) -> int:
+        return min(self.done_bytes * 100 // (self.total_bytes or 1), 100)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpupool.protocol.assignments import Download
 from gpupool.protocol.frames import Hardware
 from gpupool.protocol.media import ModelType
 from gpupool.protocol.rings import BlockRange
@@ -50,6 +51,7 @@ class WorkerView(Struct, frozen=True):
     idle_models: list[str] = []  # a request would load them
     failed_models: list[FailedModel] = []
     engines: list[EngineView] = []
+    downloads: dict[str, Download] = {}  # by model
 
 
 class LaneCounts(Struct, frozen=True):

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpupool.api.service import Caller
+from gpupool.protocol.assignments import Download
 from gpupool.protocol.events import Failed
 from gpupool.protocol.pool_models import MemberView, ModelView, RingView
 from gpupool.protocol.rings import BlockRange, Part, RingReport
@@ -150,3 +151,14 @@ async def test_a_task_that_is_bound_to_a_worker_goes_nowhere_else(stage, name):
     assert (await stage.ask(terms=Terms(worker=name))).route == name
     await workers[name].change(online=False)
     assert (await stage.ask(terms=Terms(worker=name))).failure.code == "unavailable"
+
+
+async def test_a_request_asks_a_worker_that_has_the_files_also_while_another_still_downloads(stage):
+    fetching = {"download": Download(1, 4)}
+    slow, quick = [await stage.worker(name, state="idle", status=fetching) for name in ("slow", "quick")]
+    await quick.change(status={})
+    await stage.ask()
+    assert (len(slow.loads), len(quick.loads)) == (0, 1)
+    await slow.change(state="loading")
+    await stage.pass_seconds(1)
+    assert (len(slow.loads), len(quick.loads) > 1) == (0, True)

@@ -61,15 +61,20 @@ def prospect(needs: Needs, offers: Collection[Offer], patience: float) -> Prospe
     except TaskError as error:
         return Prospect(error.failure)
 
-    def preference(offer: Offer) -> tuple[int, float, int]:
-        distance = round_trip(needs.region, offer.machine.region)
-        return offer.loads_asked // _LOADS_EACH, distance, offer.machine.tasks.total()
+    def preference(offer: Offer) -> tuple[int, bool, float, int]:
+        distance, lacks_files = round_trip(needs.region, offer.machine.region), bool(offer.model.download)
+        return offer.loads_asked // _LOADS_EACH, lacks_files, distance, offer.machine.tasks.total()
 
     idle = min((offer for offer in usable if offer.model.state == "idle"), key=preference, default=None)
-    if any(offer.model.state == "loading" for offer in usable):
-        idle = None
+    loading = [offer.model for offer in usable if offer.model.state == "loading"]
+    if idle and any(idle.model.download or not model.download for model in loading):
+        idle = None  # it would be ready no sooner
+    downloads = [offer.model.download for offer in usable if offer.model.download]
     if any(offer.ready for offer in usable):
         failure = Failed("overloaded", f"Every machine that serves {name} is busy. Try again.")
+    elif len(downloads) == len(usable):
+        done = max(download.percent for download in downloads)
+        failure = Failed("unavailable", f"{name} is still downloading ({done}% done). Try again.")
     else:
         failure = Failed("unavailable", f"{name} is still loading. Try again.")
     return Prospect(failure, hopeful=True, load=idle)

@@ -44,6 +44,7 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
     status, online = machine.worker.status, machine.worker.online
     models = status.models if online else ()
     loaded = [each for each in models if each.state == "ready" and each.info]
+    downloading = models if machine.lending else ()
     return WorkerView(
         id=enrolled.id,
         name=status.name,
@@ -63,6 +64,7 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
         engines=[
             _engine(each, machine.offers.get(each.names[0]) if each.takes_tasks else None) for each in loaded
         ],
+        downloads={each.model: each.download for each in downloading if each.download},
     )
 
 
