@@ -17,11 +17,12 @@ MODULES = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3
 PIPELINE = {"_class_name": "P", "unet": ["a", "B"], "vae": ["a", "B"], "tokenizer": ["a", "B"]}
 PIPELINE |= {"scheduler": ["a", "B"], "text_encoder": ["a", "B"], "safety_checker": [None, None]}
 INDEX = {"weight_map": {"w": "diffusion_pytorch_model.fp16-1-of-1.safetensors"}}
+WINDOW = {"sentence_bert_config.json": {"max_seq_length": 256}}
 BASE = "model.safetensors tokenizer.json"
 REPOSITORIES = {
     "embedding": (
-        {"config.json": {"architectures": ["BertModel"]}, "modules.json": MODULES},
-        f"{BASE} sentence_bert_config.json config_sentence_transformers.json 1_Pooling/config.json"
+        {"config.json": {"architectures": ["BertModel"]}, "modules.json": MODULES, **WINDOW},
+        f"{BASE} config_sentence_transformers.json 1_Pooling/config.json"
         " 2_Dense/config.json 2_Dense/model.safetensors",
     ),
     "rerank": ({"config.json": {"architectures": ["BertForSequenceClassification"]}}, BASE),
@@ -51,6 +52,7 @@ def test_each_kind_is_recognised_sized_and_given_just_its_files(hub, fetch, insp
     hub.files |= {name: json.dumps(content).encode() for name, content in described.items()}
     outline = inspect(NAME)
     assert (outline.kind, bool(outline.whole_only)) == (kind, True)
+    assert (outline.context == 256) == (kind == "embedding")
     assert outline.footprint().need() == 1000 * others.count(".safetensors")
     folder = fetch(NAME, kind=kind)
     held = {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}

@@ -116,10 +116,10 @@ class ScriptedHost(EngineHost):
             engine.note("fetching", os.getpid())
             while keys.get("load") or (engine.folder / "download").exists():
                 time.sleep(0.01)
-        return Need(1 if keys.get("pool_model") else int(keys.get("need_gb", 1) * 2**30))
+        return Need(1 if keys.get("pool_model") else int(keys.get("need_gb", 1) * 2**30), None, 98)
 
     def find_model(self, errand):
-        return Found(errand.candidates[-1])
+        return Found(errand.candidates[-1], 98)
 
 
 class ScriptedEngine(BaseEngine):

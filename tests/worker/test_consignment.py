@@ -183,7 +183,19 @@ async def test_an_empty_pool_is_offered_a_model_until_the_admin_adds_one(tmp_pat
         it.send(Assign("empty", empty_pool=True))
         await until(lambda: it.states)
         assert (it.states, it.loads) == ({"HuggingFaceTB/SmolLM2-135M-Instruct": "idle"}, [])
+        assert it.worker.status().models[0].context == 98
         await it.desk.wait_for(*it.states)
         await it.assign(A)
         await filling
         await until(lambda: it.states == {"a": "idle"} and not it.alive)
+
+
+async def test_only_two_models_download_unasked_and_one_that_is_asked_for_goes_ahead(tmp_path):
+    (tmp_path / "download").touch()
+    async with pool_lender(tmp_path) as it:
+        await it.assign(*(Assignment(name, bytes=GB) for name in "abcd"))
+        it.desk.load("d", "job")
+        await until(lambda: sum(bool(each.download.total_bytes) for each in it.status.models) >= 3)
+        assert (it.status.models[2].download, (await it.ask("status")).processes) == (Download(0, 0), 3)
+        (tmp_path / "download").unlink()
+        await until(lambda: not any(each.download for each in it.status.models))

@@ -54,9 +54,10 @@ async def fill_empty_pool(worker: Worker, config: WorkerConfig) -> None:
     async def offer(choice: Named) -> None:
         candidates = shortlist(await _best_card(worker))
         await worker.pool.pool_was_empty.wait()
-        if model_id := await worker.find_model(choice.keys, candidates):
-            offered.append(worker.add(choice.keys | {"model_id": model_id}, on_demand=True))
-            say(f"The pool has no model yet, so this worker offers {model_id}. A request downloads it.")
+        if found := await worker.find_model(choice.keys, candidates):
+            offered.append(model := worker.add(choice.keys | {"model_id": found.model_id}, on_demand=True))
+            model.update(expected_context=found.context)
+            say(f"The pool has no model yet, so this worker offers {model.name}. A request downloads it.")
         await worker.pool.pool_has_models.wait()
 
     for choice in open_choices(config, chat=True):

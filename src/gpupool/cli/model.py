@@ -1,6 +1,6 @@
 """`gpupool model`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +19,9 @@ from gpupool.cli.model_options import (
 from gpupool.cli.options import ApiKey, AsJson, DataFolder, group
 from gpupool.cli.placements import print_models, print_plan
 from gpupool.cli.terminal import tell
+
+if TYPE_CHECKING:
+    from gpupool.client import Client
 
 model = group("Add, list, unload and remove the pool's models.")
 
@@ -71,7 +74,7 @@ def list_models(as_json: AsJson = False, api_key: ApiKey = None, data_dir: DataF
 def unload(name: Name, as_json: AsJson = False, api_key: ApiKey = None, data_dir: DataFolder = None) -> None:
     """Free a model's memory once its requests have ended. The next request loads it again."""
     with connect(api_key, data_dir) as client:
-        done = client.unload_model(located(name))
+        done = client.unload_model(_known_as(name, client))
     if as_json:
         print_json(done)
     else:
@@ -82,8 +85,14 @@ def unload(name: Name, as_json: AsJson = False, api_key: ApiKey = None, data_dir
 def remove(name: Name, as_json: AsJson = False, api_key: ApiKey = None, data_dir: DataFolder = None) -> None:
     """Take a model out of the pool."""
     with connect(api_key, data_dir) as client:
-        done = client.remove_model(located(name))
+        done = client.remove_model(_known_as(name, client))
     if as_json:
         print_json(done)
     else:
         print(cell(f"Removed {done.model}."))
+
+
+def _known_as(name: str, client: "Client") -> str:
+    """An alias outranks a folder here that has the same name."""
+    names = {each.casefold() for listed in client.pool_models() for each in listed.names}
+    return name if name.casefold() in names else located(name)

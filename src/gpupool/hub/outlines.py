@@ -15,6 +15,8 @@ from gpupool.modelspec.outline import ModelKind, Outline, outline_model
 
 Header = dict[str, TensorEntry]
 
+_WINDOW = "sentence_bert_config.json"  # an encoder may take fewer tokens than it has positions
+
 
 def outline_folder(
     folder: Path, kind: ModelKind | None = None, dtype: str = "auto", wanted: Wanted | None = None
@@ -40,6 +42,9 @@ def outline_files(
     described = next((file for file in ("model_index.json", "config.json") if file in listing), None)
     config = read_object(get(described)) if described else {}
     wanted = replace(wanted, kind=kind or guess_kind(listing, config))
+    encodes = wanted.kind in ("embedding", "rerank") and _WINDOW in listing
+    if encodes and (window := read_object(get(_WINDOW)).get("max_seq_length")):
+        config["max_position_embeddings"] = window
     size = sum(listing[file] for file in wanted.files(listing, get))
     weights = wanted.weights(listing, get)
     headers = read_headers([file for file in weights if file.endswith(".safetensors")], header)

@@ -85,6 +85,12 @@ class ModelStatus(Struct, frozen=True):
     ring: RingReport | None = None  # of the latest ring that this run was given
     download: Download | None = None  # while its files arrive
     denied: bool = False  # it failed since the hub will not give it to this machine's HF_TOKEN
+    expected_context: Annotated[int, Meta(ge=0, le=2**31)] | None = None  # tokens, going by its files
+
+    @property
+    def context(self) -> int | None:
+        """None until it has been loaded, or its files have been read."""
+        return self.info.context if self.info else self.expected_context
 
     @property
     def takes_tasks(self) -> bool:

@@ -175,7 +175,7 @@ class Model:
         around, errand = self._around, Load(dict(keys), self.kind)
         async with AsyncExitStack() as stack:
             async with turn:
-                process = await stack.enter_async_context(load_engine(program, errand, self.show_download))
+                process = await stack.enter_async_context(load_engine(program, errand, self._follow_load))
             self._process, self.loaded_at = process, time.monotonic()
             self.work = Workload(process.send, around.on_events, around.timing)
             part = process.info.part and replace(process.info.part, seats=around.seats)
@@ -196,6 +196,9 @@ class Model:
                 self._process = None
                 self._leave_ring()
             log.error("The engine of %s stopped (%s). Restarting it", self.title, await process.end())
+
+    def _follow_load(self, download: Download) -> None:
+        self.show_download(download if download.done_bytes < download.total_bytes else None)
 
     def _hear(self, news: News) -> None:
         if isinstance(news, Events):

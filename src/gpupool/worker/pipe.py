@@ -101,10 +101,12 @@ class Loaded(Struct, frozen=True, tag="loaded"):
 class Need(Struct, frozen=True, tag="need"):
     bytes: int
     folder: str | None = None  # the copy of a server's folder
+    context: int | None = None  # tokens
 
 
 class Found(Struct, frozen=True, tag="found"):
     model_id: str
+    context: int  # tokens
 
 
 class LoadFailed(Struct, frozen=True, tag="load_failed"):

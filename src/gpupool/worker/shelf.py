@@ -20,6 +20,8 @@ from gpupool.worker.workload import URGENCY, turn_seconds
 
 log = logging.getLogger(__name__)
 
+_UNASKED_FETCHES = 2  # of pool models at once. Each is a process, and takes its part of the line
+
 
 class _Want(NamedTuple):
     lane: Lane | None  # None: no request asked, so it loads only if it fits
@@ -114,6 +116,8 @@ class Shelf:
         for model in dict.fromkeys((*self.models, *self._stays)):
             if model.status.state != "failed" or model in self._stays:
                 model.report("idle")
+            if not model.status.assigned:  # a pool model's stays, as a sign that its files have yet to come
+                model.show_download(None)
             model.hand_over(reason)
         for task in self.processes:
             cancel(task)
@@ -191,7 +195,8 @@ class Shelf:
     def _share_out(self, usable: list[Model], space: Space, now: float) -> None:
         due = [each for each in usable if each in self._wants or each.status.assigned or not each.on_demand]
         for model in due:
-            if model.need is None:
+            urgent = model in self._wants or not model.status.assigned
+            if model.need is None and (urgent or len(self.stock.errands) < _UNASKED_FETCHES):
                 self.stock.fetch(model, space, [each.status.model for each in self.models])
         unsized = any(each.need is None and not each.on_demand for each in due)
         if unsized and now < self.stock.measured_at + self._timing.silence:
@@ -231,6 +236,8 @@ class Shelf:
         return going is not None
 
     def _start(self, model: Model, share: Share | None) -> None:
+        if model.on_demand:
+            log.info("Loading %s", model.title)
         keys = load_keys(model, share, self.stock.space)
         asked = self._wants.pop(model).lane is not None and not model.kept
         self._stays[model] = Stay(

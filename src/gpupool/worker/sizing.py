@@ -57,20 +57,20 @@ def measure_model(errand: MeasureModel) -> Need:
         need = footprint.weights(layers or range(footprint.layers), space.on_card) + int(
             llm.kv_cache_gb * _GB
         )
-    return Need(need, str(path) if errand.source else None)
+    return Need(need, str(path) if errand.source else None, footprint.context)
 
 
 def find_model(errand: FindModel) -> Found:
     keys = LLMConfig.parse(errand.keys)
     for model_id in errand.candidates:
         try:
-            inspect_model(model_id, kind="llm", cache_dir=keys.models_dir)
+            outline = inspect_model(model_id, kind="llm", cache_dir=keys.models_dir)
         except ModelError:
             if model_id == errand.candidates[-1]:
                 raise
         else:
             break
-    return Found(model_id)
+    return Found(model_id, outline.footprint(None, keys.context).context)
 
 
 def _check_hub_id(model_id: str) -> None:

@@ -44,6 +44,7 @@ class Stay:
         )
 
     def tenant(self, now: float, kept: bool) -> Tenant:
+        """A stage cannot tell whose work it does, so all of a part's counts as live."""
         model = self.model
         model.note_use()
         return Tenant(
@@ -53,7 +54,7 @@ class Stay:
             busy=bool(model.work.lanes.total()),
             loaded=now - model.loaded_at,
             used=now - model.worked_at,
-            used_live=0 if kept else now - model.used_live_at,
+            used_live=now - (model.worked_at if model.status.layers else model.used_live_at),
             keeps=claim_of(model).bytes if kept else None,
         )
 

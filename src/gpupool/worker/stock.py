@@ -89,4 +89,4 @@ class Stock:
         except ModelError as error:
             self._on_failure(model, error)
         else:
-            model.show_download(None)
+            model.update(download=None, expected_context=model.need.context)

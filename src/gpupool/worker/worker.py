@@ -127,17 +127,16 @@ class Worker:
         if self.pool.assign.id:
             self._handle(self.pool.assign)
 
-    async def find_model(self, keys: Mapping[str, Any], candidates: list[str]) -> str | None:
+    async def find_model(self, keys: Mapping[str, Any], candidates: list[str]) -> Found | None:
         """The first that could be downloaded."""
         errand = FindModel(dict(keys), candidates)
         try:
-            found = await self.while_lending(
+            return await self.while_lending(
                 lambda: run_errand(self._program, errand, Found, "finding a model")
             )
         except ModelError as error:
             log.debug("No model to offer: %s", error)
             return None
-        return found.model_id
 
     async def until_lending(self) -> None:
         await self._stance.until_lending()

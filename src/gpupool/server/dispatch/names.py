@@ -74,10 +74,11 @@ def cards(pool: Pool, needs: Needs) -> list[ModelCard]:
 
 def _cards(pool: Pool, needs: Needs) -> Iterator[ModelCard]:
     for offer in pool.offers():
-        if offer.model.info and offer.model.state != "failed" and (offer.ready or not offer.is_head):
+        context = offer.context or offer.model.context
+        if context is not None and offer.model.state != "failed" and (offer.ready or not offer.is_head):
             for name in offer.model.names:
                 if choice.eligible(needs._replace(model=name.casefold(), type=offer.model.type), offer):
-                    yield ModelCard(name, int(offer.worker.since), offer.context)
+                    yield ModelCard(name, int(offer.worker.since), context)
     for model in pool.catalogue.models:
         usable = model.state != "unavailable" and (needs.guests or not model.needs_guests)
         if usable and model.added_at and _permitted(needs, model):

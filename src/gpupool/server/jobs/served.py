@@ -35,7 +35,8 @@ class ServedModels:
         self._recorded: dict[str, _Served] = {}
 
     async def record(self) -> None:
-        if news := dict(self._offered().items() - self._recorded.items()):
+        """Those that workers name. The admin's are listed for just as long as they are in the pool."""
+        if news := dict(self._offered(added=False).items() - self._recorded.items()):
             await self._db.write(lambda connection: _write(connection, news))
             self._recorded |= news
 
@@ -63,14 +64,14 @@ class ServedModels:
         )
         raise TaskError("model_not_found", f"The pool has never served {missing}. {choices}", "model")
 
-    def _offered(self, *, guests: bool = True) -> dict[str, _Served]:
+    def _offered(self, *, guests: bool = True, added: bool = True) -> dict[str, _Served]:
         """Each id and alias, with the model that it stands for."""
         pool = self._dispatcher.pool
         online = (offer for offer in pool.offers() if offer.worker.online)
         held = (offer.model for offer in online if guests or not offer.guest)
         models: list[ModelStatus | ModelView] = [
-            *(model for model in held if model.state != "failed" or model.info),
-            *(model for model in pool.catalogue.models if model.added_at),
+            *(model for model in held if not model.assigned and (model.state != "failed" or model.info)),
+            *(model for model in pool.catalogue.models if model.added_at and added),
         ]
         return {
             name: _Served(model.model, model.type)

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from gpupool.errors import ModelError
+from gpupool.errors import AccessError, ModelError
 from gpupool.hub import inspect_model, share_folder
+from gpupool.hub.gguf import is_gguf
 from gpupool.modelspec.outline import Outline
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.openai.decoding import invalid
@@ -36,10 +37,15 @@ def examine(request: ModelRequest, *, share: bool) -> PoolModel:
             model = str(Path(model).expanduser().resolve())
             if request.revision:
                 raise invalid("revision", "A folder has no revisions. Leave `revision` out.")
+        elif is_gguf(model):
+            message = f"{model} names GGUF weights, and the pool's models are safetensors only."
+            raise invalid("model", f"{message} Name it on the worker that is to run it, with --model.")
         outline = inspect_model(model, revision=request.revision, kind=request.type)
         outline.footprint(quantization, request.context)
         if is_folder and share:
             files = tuple(FolderFile(*file) for file in share_folder(Path(model), outline.kind))
+    except AccessError as error:
+        raise invalid("model", f"{error}. The server needs that token, and each worker its own") from None
     except ModelError as error:
         raise invalid("model", str(error)) from None
     keep_loaded = bool(request.keep_loaded)

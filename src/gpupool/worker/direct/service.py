@@ -63,9 +63,9 @@ class DirectService:
 
     async def models(self, caller: Caller) -> Sequence[ModelCard]:
         cards = {
-            name.casefold(): ModelCard(name, self._started, model.info.context)
+            name.casefold(): ModelCard(name, self._started, model.context)
             for model in self.usable(caller)
-            if model.info
+            if model.context is not None
             for name in model.names
         }
         return list(cards.values())
