@@ -19,6 +19,7 @@ from gpupool.distributed import (
 )
 from gpupool.protocol.routes import STEPS_PATH
 from tests.distributed.test_session import assert_close
+from tests.end_to_end.forking import forking
 from tests.end_to_end.pool import pool
 from tests.runtime.tiny import reference
 
@@ -29,14 +30,14 @@ PINS = {"head": "0:2", "spare head": "0:2", "tail": "2:4"}
 @pytest.fixture(scope="module")
 def ring(tmp_path_factory, folder):
     home = tmp_path_factory.mktemp("pool")
-    with pool(home) as it:
+    with forking() as engine, pool(home) as it:
         for name, layers in PINS.items():
             (settings := home / f"{name}.yaml").write_text(
                 f"engines: {{llm: {{layers: '{layers}', threads: 1}}}}"
             )
             token = it.invite(guest=name == "tail")["token"]
-            flags = ["--server", it.server.root, "--join", token, "--config", settings]
-            it.add_worker(name, model=folder, flags=flags, wait=False)
+            flags = ["--join", token, "--config", settings, "--model", folder]
+            it.lend(name, 1, engine=engine, flags=flags)
         it.settle(len(PINS))
         with Client(it.server.root, it.server.key) as admin:
             it.make_key = lambda **options: admin.create_key(**{"allow_guests": True} | options).key
