@@ -187,6 +187,36 @@ def test_a_long_prompt_is_prefilled_in_chunks_beside_a_running_stream():
     ]
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_short_prompt_is_answered_while_long_ones_are_prefilled(depth):
+    run = Simulation(step_rows=32, depth=depth)
+    long = [run.add([token] * 400) for token in (1, 2)]
+    run.step()
+    short = run.add([3] * 10, max_tokens=3)
+    assert [len(run.step().step.tokens) for _ in range(3 * depth + 1)] == [32] * (3 * depth + 1)
+    assert (run.finished, long[1].computed) == ([short], 0)
+    run.drain()
+    assert run.finished == [short, *long]
+
+
+def test_short_prompts_leave_the_oldest_half_of_each_step():
+    run = Simulation(step_rows=32)
+    long = run.add([1] * 96)
+    run.step()
+    for token in range(2, 9):
+        run.add([token] * 15)
+    for _ in range(4):
+        run.step()
+    assert long in run.finished
+
+
+def test_long_prompts_that_arrive_together_compute_their_common_pages_once():
+    run = Simulation(step_rows=32)
+    sequences = [run.add([1] * 160 + [token] * 8) for token in (2, 3, 4)]
+    run.drain()
+    assert [sequence.cached for sequence in sequences] == [0, 160, 160]
+
+
 def test_prompts_that_arrive_together_compute_their_common_pages_once():
     run = Simulation(step_rows=256)
     sequences = [run.add([1] * 40 + [token] * 8) for token in (2, 3, 4)]

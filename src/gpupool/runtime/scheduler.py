@@ -107,21 +107,42 @@ class Scheduler:
         # Each step in flight takes its share of the sequences, so that every stage of a ring has work.
         share = -(-min(self.running + self.waiting, self._max_batch) // self._depth)
         rows, scores, index = min(rows, self._step_rows - len(plan.step.tokens)), SCORED_ROWS, 0
-        while len(plan.sequences) < share and rows > 0 and scores > 0:
+        quotas = self._quotas(line, rows) if line is self._urgent else {}
+        share -= len(plan.sequences)
+        while share > 0 and rows > 0 and scores > 0:
             if index == len(line.running) and not self._admit(line):
                 break
             sequence = line.running[index]
             index += 1
-            if sequence.in_flight:
+            if sequence.in_flight or quotas.get(sequence) == 0:
                 continue
             if not self._make_room(sequence):
                 break
-            span = self._advance(sequence, rows, scores)
+            span = self._advance(sequence, min(rows, quotas.get(sequence, rows)), scores)
+            share -= span.outputs > 0  # a prompt's chunks are in every step, and must not fill the share
             rows -= span.length
             scores -= max(span.outputs - 1, 0)
             plan.sequences.append(sequence)
             plan.step.spans.append(span)
             plan.step.tokens.extend(sequence.tokens[span.start : span.start + span.length])
+
+    def _quotas(self, line: _Line, rows: int) -> dict[Sequence, int]:
+        """When a step cannot take all the work, half of it goes to those with the least left to do.
+
+        So no stream or short prompt waits for a long one, and the oldest still has the other half.
+        """
+        if sum(len(each.tokens) - each.computed for each in line.running) <= rows:
+            return {}
+        while line.waiting and not _awaits_prefix(line.waiting[0], line.running) and self._admit(line):
+            pass
+        left = {each: len(each.tokens) - each.computed for each in line.running if not each.in_flight}
+        quotas = dict.fromkeys(left, 0)
+        for order, kept in ((sorted(left, key=left.__getitem__), rows - rows // 2), (list(left), 0)):
+            for sequence in order:
+                given = min(left[sequence] - quotas[sequence], rows - kept)
+                quotas[sequence] += given
+                rows -= given
+        return quotas
 
     def _admit(self, line: _Line) -> bool:
         """A sequence starts only when all its tokens fit, so that no prefill is begun in vain."""
@@ -174,3 +195,13 @@ class Scheduler:
         sequence.logits_from = max(sequence.logits_from, end)
         self.cache.seal(sequence.table, end)
         return span
+
+
+def _awaits_prefix(sequence: Sequence, running: list[Sequence]) -> bool:
+    """Whether another is yet to compute a page of this one's, which it would then find in the cache."""
+    for other in running:
+        page = other.computed // PAGE_SIZE
+        is_full = page < min(len(other.tokens), len(sequence.tokens)) // PAGE_SIZE
+        if is_full and other.table.page_hash(page) == sequence.table.page_hash(page):
+            return True
+    return False
