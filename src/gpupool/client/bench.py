@@ -16,6 +16,7 @@ AT_ONCE = 16
 SINGLE_TOKENS, BATCH_TOKENS, PREFIX_TOKENS = 128, 64, 32
 SHARED_WORDS, QUESTION_WORDS = 500, 8
 _PROMPT_TOLERANCE = 0.1
+_EXTENSIONS = ("ignore_eos", "speculation")
 _TRIES = 6  # of a round
 
 
@@ -80,6 +81,7 @@ class Bench:
         self._options: dict[str, object] = {
             "temperature": 0,
             "ignore_eos": True,
+            "speculation": False,  # A small model repeats itself, so drafts would flatter it.
             "stream_options": {"include_usage": True},
         }
         self._words = 0  # that make a prompt of PROMPT_TOKENS, with the chat template
@@ -98,13 +100,7 @@ class Bench:
 
     def fit_prompts(self) -> None:
         few, many = 20, 100
-        try:
-            short = self._request(_prompt(few), 1)
-        except EndpointError as error:
-            if "ignore_eos" not in str(error):
-                raise
-            del self._options["ignore_eos"]
-            short = self._request(_prompt(few), 1)
+        short = self._first_request(_prompt(few))
         long = self._request(_prompt(many), 1)
         # Only the server has the tokenizer and the template, so two lengths give the line between them.
         per_word = max((long.usage.prompt_tokens - short.usage.prompt_tokens) / (many - few), 1)
@@ -149,21 +145,34 @@ class Bench:
         ]
         for name, asked in (("single", SINGLE_TOKENS), ("batch", BATCH_TOKENS), ("prefix", PREFIX_TOKENS)):
             lengths = [usage.completion_tokens for usage in self._usage[name]]
-            if min(lengths) < asked:
+            if min(lengths, default=asked) < asked:
                 notes.append(
                     f"{name}: the server does not honour ignore_eos, so answers averaged "
                     f"{mean(lengths):.1f} tokens instead of {asked}"
                 )
-            if max(lengths) > asked:
+            if max(lengths, default=asked) > asked:
                 notes.append(f"{name}: the server does not honour max_tokens, and sent up to {max(lengths)}")
-        prompt = mean(usage.prompt_tokens for usage in self._usage["single"] + self._usage["batch"])
+        prompts = [usage.prompt_tokens for usage in self._usage["single"] + self._usage["batch"]]
+        prompt = mean(prompts or [PROMPT_TOKENS])
         if abs(prompt - PROMPT_TOKENS) > PROMPT_TOKENS * _PROMPT_TOLERANCE:
             notes.append(f"single and batch: prompts averaged {prompt:.0f} tokens instead of {PROMPT_TOKENS}")
-        if (shared := min(usage.prompt_tokens for usage in self._usage["prefix"])) < SHARED_WORDS:
+        shared = min((usage.prompt_tokens for usage in self._usage["prefix"]), default=SHARED_WORDS)
+        if shared < SHARED_WORDS:
             notes.append(f"prefix: the server counted only {shared} prompt tokens for {SHARED_WORDS} words")
         if len(self.samples["single"]) < len(self._usage["single"]):
             notes.append("single: an answer that did not arrive in several pieces gave no speed")
         return notes
+
+    def _first_request(self, messages: list[Message]) -> _Reply:
+        """Drops each extension that the server refuses by name."""
+        while True:
+            try:
+                return self._request(messages, 1)
+            except EndpointError as error:
+                refused = [name for name in _EXTENSIONS if name in self._options and name in str(error)]
+                if not refused:
+                    raise
+                del self._options[refused[0]]
 
     def _together(self, prompts: Sequence[list[Message]], max_tokens: int) -> tuple[list[Usage], float]:
         # Unlike an executor's, this pool's threads do not hold up the exit after Ctrl-C.
