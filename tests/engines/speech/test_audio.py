@@ -1,7 +1,9 @@
 """Recordings as devices save them decode to what a person would hear."""
 
+import io
 import random
 
+import av
 import numpy as np
 import pytest
 
@@ -69,6 +71,22 @@ def test_a_video_whose_sound_starts_late_keeps_its_clock():
     assert np.flatnonzero(sound)[0] / RATE == pytest.approx(3, abs=0.01)
 
 
+def test_a_call_that_was_muted_keeps_its_clock():
+    file = io.BytesIO()
+    with av.open(file, "w", format="webm") as out:
+        stream = out.add_stream("libopus", rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(TONE[None], format="flt", layout="mono")
+        frame.rate, frame.pts = RATE, 0
+        for packet in stream.encode(frame) + stream.encode(None):
+            if packet.pts >= RATE:
+                packet.pts = packet.dts = packet.pts + 5 * RATE
+            out.mux(packet)
+    sound = decode(file.getvalue())
+    assert_tone(sound[:RATE], seconds=1)
+    assert not sound[int(1.1 * RATE) : 6 * RATE].any()
+    assert_tone(sound[6 * RATE :], seconds=1)
+
+
 def test_samples_that_are_not_numbers_are_silence():
     sound = TONE.copy()
     sound[100:103] = np.nan, np.inf, -np.inf
@@ -81,6 +99,12 @@ def test_what_holds_no_sound_is_refused():
     assert "no sound" in refusal(record(TONE)[:78])
     assert "no sound" in refusal(b"1\n00:00:01,000 --> 00:00:02,000\nSubtitles alone\n\n")
     assert "cannot be read" in refusal(record(TONE, "ipod", "aac")[:2000])
+
+
+def test_a_rate_too_low_for_speech_is_a_damaged_header():
+    file = bytearray(record(TONE))
+    file[24:28] = (1).to_bytes(4, "little")
+    assert "rate of 1 samples" in refusal(bytes(file))
 
 
 def test_damage_anywhere_gives_sound_or_a_refusal():

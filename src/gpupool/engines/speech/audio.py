@@ -19,7 +19,10 @@ _BLOCK = 10 * RATE
 # A playlist or a stream's description names other files and URLs. None may be opened.
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
 _DAMAGED_SHARE = 0.01  # of the packets. Joined files and cut-off endings leave a few, which players skip
-_MAX_DELAY_SECONDS = 3600
+# Between two frames. A shorter gap is a clock's jitter, and a longer one its reset.
+_MIN_GAP_SECONDS, _MAX_GAP_SECONDS = 0.2, 3600
+_MAX_OMITTED_SECONDS = 12 * 3600  # so that a small file cannot stand for years of silence
+_MIN_RATE = 1000  # a slower one is a damaged header, by which a small file would last for days
 
 
 def read_sound(file: BinaryIO) -> Iterator[Samples]:
@@ -28,10 +31,13 @@ def read_sound(file: BinaryIO) -> Iterator[Samples]:
         stream = container.streams.best("audio")
         if not isinstance(stream, av.AudioStream) or stream.codec_context is None:
             raise _unreadable("it has no sound track in a known format")
-        yield from _delay(container, stream)
-        frames = _frames(container, stream)
-        for _, alike in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
-            yield from _resample(alike)
+        frames = _timed(_frames(container, stream), (container.start_time or 0) / av.time_base)
+        filled = 0
+        for (omitted, *_), run in itertools.groupby(frames, _run_of):
+            for left in range(omitted - filled, 0, -_BLOCK):
+                yield np.zeros(min(left, _BLOCK), np.float32)
+            filled = omitted
+            yield from _resample(frame for _, frame in run)
 
 
 @contextmanager
@@ -47,12 +53,24 @@ def opened(file: BinaryIO) -> Iterator[av.container.InputContainer]:
         raise _unreadable(error.strerror or type(error).__name__) from error
 
 
-def _delay(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[Samples]:
-    """The silence before a video's sound begins, which subtitles must count."""
-    start = float((stream.start_time or 0) * (stream.time_base or 0))
-    seconds = min(start - (container.start_time or 0) / av.time_base, _MAX_DELAY_SECONDS)
-    for left in range(round(seconds * RATE), 0, -_BLOCK):
-        yield np.zeros(min(left, _BLOCK), np.float32)
+def _timed(frames: Iterator[av.AudioFrame], clock: float) -> Iterator[tuple[int, av.AudioFrame]]:
+    """Each frame, and the samples of silence that the file has left out before it, in all.
+
+    A video's sound may begin late, and a call's recording stops while it is muted. Subtitles must count both.
+    """
+    omitted = 0.0
+    for frame in frames:
+        if frame.time is not None:
+            if _MIN_GAP_SECONDS < (gap := frame.time - clock) <= _MAX_GAP_SECONDS:
+                omitted = min(omitted + gap, _MAX_OMITTED_SECONDS)
+            clock = frame.time
+        clock += frame.samples / frame.rate
+        yield round(omitted * RATE), frame
+
+
+def _run_of(timed: tuple[int, av.AudioFrame]) -> tuple[int, str, str, int]:
+    omitted, frame = timed
+    return omitted, frame.format.name, frame.layout.name, frame.rate
 
 
 def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
@@ -61,10 +79,14 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream) -> I
         packets += 1
         try:
             frames = packet.decode()
-        except av.InvalidDataError:
+        except MemoryError:
+            raise
+        except av.FFmpegError:  # each codec has its own error for a damaged packet
             damaged += 1
             continue
         for frame in frames:
+            if frame.rate < _MIN_RATE:
+                raise _unreadable(f"it states a rate of {frame.rate} samples a second")
             samples += frame.samples
             yield frame
     if damaged > 2 + _DAMAGED_SHARE * packets:

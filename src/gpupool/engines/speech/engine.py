@@ -29,7 +29,8 @@ from gpupool.runtime.modules import MatrixFactory, TorchMatrix
 log = logging.getLogger(__name__)
 
 _MAX_BATCH = 16  # pieces
-_CACHE_BYTES = 2**30  # for a batch's keys and values, unless one piece needs more
+# For a batch's keys and values, unless one piece needs more. A piece of whisper-large takes 0.3 GB on a card.
+_CPU_CACHE_BYTES, _CARD_CACHE_BYTES = 2**30, 5 * 2**30
 
 
 class _Speech(OneShotModel[SpeechTask]):
@@ -38,7 +39,8 @@ class _Speech(OneShotModel[SpeechTask]):
     task_type = SpeechTask
     max_batch = 2
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, *, tuned: bool) -> None:
+        self.kernels = "tuned" if tuned else "plain"
         self._listener = listener
         self._begun: dict[Run[SpeechTask], Transcription] = {}  # the one that has waited longest comes first
 
@@ -68,17 +70,22 @@ class WhisperEngine(OneShotEngine[WhisperConfig]):
         config = Architecture.from_dict(stated)
         vocabulary, checkpoint = Vocabulary(folder, config), Checkpoint(folder)
         stored = checkpoint.dtype if self.keys.dtype == "auto" else getattr(torch, self.keys.dtype)
+        if device != CPU and self.keys.dtype == "auto" and stored == torch.float32:
+            stored = torch.float16  # as Whisper was trained
         dtype = torch.float32 if device == CPU else stored
         size = sum(map(math.prod, checkpoint.shapes.values())) * stored.itemsize
         room = self._room(device) - size
-        batch = int(min(room / 2, _CACHE_BYTES) // Cache.row_bytes(config, dtype))
-        network = Whisper(config, Weights(checkpoint, self._matrices(device, dtype), stored, dtype, device))
-        return _Speech(Listener(network, vocabulary, VoiceDetector(), min(max(batch, 1), _MAX_BATCH)))
+        cache = min(room // 2, _CPU_CACHE_BYTES if device == CPU else _CARD_CACHE_BYTES)
+        batch = min(max(cache // Cache.row_bytes(config, dtype), 1), _MAX_BATCH)
+        packed = self._packed(device)
+        matrices = packed or partial(TorchMatrix, device=device, dtype=dtype)
+        network = Whisper(config, Weights(checkpoint, matrices, stored, dtype, device))
+        return _Speech(Listener(network, vocabulary, VoiceDetector(), batch), tuned=packed is not None)
 
-    def _matrices(self, device: torch.device, dtype: torch.dtype) -> MatrixFactory:
+    def _packed(self, device: torch.device) -> MatrixFactory | None:
         if device == CPU:
             try:  # their threads end with the last matrix
                 return partial(PackedLinear, load_kernels(self.keys.threads or torch.get_num_threads()))
             except KernelsUnavailable as error:
                 log.warning("Running on torch alone, which is slower. %s", error)
-        return partial(TorchMatrix, device=device, dtype=dtype)
+        return None
