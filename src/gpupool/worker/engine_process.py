@@ -12,6 +12,7 @@ import msgspec
 from gpupool.errors import AccessError, ModelError
 from gpupool.host.processes import Child, spawn
 from gpupool.protocol.assignments import Download
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.models import EngineInfo
 from gpupool.worker.pipe import (
     LENGTH,
@@ -34,6 +35,7 @@ Watcher = Callable[[Download], None]
 
 _Answer = TypeVar("_Answer", Loaded, Space, Need, Found)
 _REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+_ON_OUR_KERNELS = ("llm", "whisper")
 _MAX_UNREAD_BYTES = 256 * 1024 * 1024
 
 
@@ -63,19 +65,18 @@ class EngineProcess:
         return await self._child.end()
 
 
-def engine_environment() -> dict[str, str]:
+def engine_environment(kind: ModelType = "llm") -> dict[str, str]:
     """What the owner has set outranks these."""
-    ours = {
-        "OMP_WAIT_POLICY": "PASSIVE",  # torch's idle threads would spin on our kernels' cores
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # so that cards have the numbers that the driver's tools show
-    }
+    ours = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that cards have the numbers that the driver's tools show
+    if kind in _ON_OUR_KERNELS:  # on torch alone, waking its threads for each operation costs a fifth
+        ours["OMP_WAIT_POLICY"] = "PASSIVE"  # torch's idle threads would spin on our kernels' cores
     return ours | dict(os.environ)
 
 
 @asynccontextmanager
 async def load_engine(program: Sequence[str], errand: Load, watch: Watcher) -> AsyncIterator[EngineProcess]:
     """A process with the model loaded. Raises `ModelError`, as the next one does."""
-    async with spawn(program, engine_environment()) as child:
+    async with spawn(program, engine_environment(errand.kind)) as child:
         loaded = await _ask(child, errand, Loaded, f"loading {errand.keys['model_id']}", watch)
         yield EngineProcess(child, loaded.info)
 

@@ -3,6 +3,7 @@
 import json
 from queue import SimpleQueue
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from gpupool.engines import TaskError, get_engine
 from gpupool.engines.inference import read_events
 from gpupool.errors import ModelError
+from gpupool.protocol.limits import Limits
+from gpupool.protocol.openai.chat import ChatRequest
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Picture, Sampling, TokenPrompt
 from tests.engines.vision.drawings import chat, encoded, save
 
@@ -154,6 +157,13 @@ def test_bad_input_names_its_cause(engine, params, code, says):
     with pytest.raises(TaskError, match=says) as raised:
         engine.inference(params)
     assert raised.value.failure.code == code
+
+
+def test_the_limit_on_pixels_is_that_of_the_server(engine):
+    asked = msgspec.convert({"model": "qwen", "messages": chat(noise(0))}, ChatRequest)
+    task = asked.to_task("task", "", Limits(max_image_pixels=112 * 56 - 1))
+    with pytest.raises(TaskError, match="limit of 6271"):
+        answer(engine, task.prompts[0], max_image_pixels=task.max_image_pixels)
 
 
 def test_a_model_that_reads_no_pictures_is_refused(smol):

@@ -12,7 +12,7 @@ from gpupool.config import DEFAULT_ENGINE_CONFIGS
 from gpupool.config.engines import EngineConfig
 from gpupool.engines.base import BaseEngine, EventSink
 from gpupool.engines.failures import NOT_LOADED
-from gpupool.engines.hardware import gigabytes
+from gpupool.engines.hardware import gigabytes, on_passing_thread
 from gpupool.engines.inference import run_job
 from gpupool.engines.oneshot.loop import Breakdown, TaskLoop
 from gpupool.engines.oneshot.model import OneShotModel, Run
@@ -55,9 +55,10 @@ class OneShotEngine(BaseEngine, Generic[K]):
             if self.loaded:
                 return
             device = pick_device(LoadOptions(device_id=self.keys.device_id))
+            folder = self._fetch(device)
             try:
                 with memory_errors():
-                    model = self._load(self._fetch(device), device)
+                    model = on_passing_thread(lambda: self._load(folder, device))
             except torch.OutOfMemoryError as error:
                 raise ModelError(_TOO_LARGE) from error
             loop = TaskLoop(lambda runs: self._step(model, runs), model.max_batch, self._stopped.set)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from gpupool.config import DEFAULT_ENGINE_CONFIGS
 from gpupool.config.engines import VisionConfig
+from gpupool.engines.hardware import on_passing_thread
 from gpupool.engines.inference import run_job
 from gpupool.engines.native.engine import LLMEngine
 from gpupool.engines.native.loop import StepLoop
@@ -38,7 +40,7 @@ class VisionEngine(LLMEngine):
     def _build_loop(self, folder: Path, options: LoadOptions) -> StepLoop:
         processor = Processor(folder, options.trust_remote_code)
         tokenizer = Tokenizer(processor.tokenizer)  # with the template that knows pictures
-        loop = super()._build_loop(folder, options)
+        loop = on_passing_thread(partial(super()._build_loop, folder, options))
         identity = repr((loop.model.fingerprint, tokenizer.digest, processor.identity))
         fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         loop.model = dataclasses.replace(loop.model, tokenizer=tokenizer, fingerprint=fingerprint)
