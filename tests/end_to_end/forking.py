@@ -22,14 +22,17 @@ _MESSAGE_BYTES = 2**20
 
 
 @contextmanager
-def forking(maker="gpupool.worker.child:_engine"):
-    """Gives the stub's command. `maker` names the function that makes an engine from its type and keys."""
+def forking(maker="gpupool.worker.child:_engine", modules=()):
+    """Gives the stub's command. `maker` names the function that makes an engine from its type and keys.
+
+    `modules` are imported before any fork too.
+    """
     from gpupool.worker.engine_process import engine_environment
 
     with tempfile.TemporaryDirectory() as folder, _socket() as listener:
         listener.bind(path := f"{folder}/socket")
         listener.listen()
-        command = [sys.executable, "-m", __name__, str(listener.fileno()), maker]
+        command = [sys.executable, "-m", __name__, str(listener.fileno()), maker, *modules]
         root, kept = Path(__file__).parents[2], [listener.fileno()]
         with subprocess.Popen(command, cwd=root, env=engine_environment(), pass_fds=kept) as origin:
             try:
@@ -50,7 +53,7 @@ def _stub(path):
         line.recv(1)
 
 
-def _origin(listener, maker):
+def _origin(listener, maker, *modules):
     gc.disable()
     import transformers.models.llama.modeling_llama  # noqa: F401
 
@@ -60,6 +63,8 @@ def _origin(listener, maker):
     import gpupool.worker.space  # noqa: F401
     from gpupool.worker.child import EngineHost
 
+    for module in modules:
+        pkgutil.resolve_name(module)
     make_engine = pkgutil.resolve_name(maker)
     gc.freeze()
     gc.enable()
@@ -91,4 +96,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 2:
         _stub(sys.argv[1])
     else:
-        _origin(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])
+        _origin(socket.socket(fileno=int(sys.argv[1])), *sys.argv[2:])

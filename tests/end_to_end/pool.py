@@ -88,13 +88,15 @@ class Pool:
     def invite(self, **body):
         return self.server.admin.post("/api/v1/invites", json=body).raise_for_status().json()
 
-    def add_worker(self, name="one", *, model=None, guest=False, url=None, flags=None, env=None, wait=True):
+    def add_worker(
+        self, name="one", *, model=None, guest=False, url=None, flags=None, env=None, wait=True, engine=False
+    ):
         """With `model`, it runs the real engine. `env` holds its settings. `flags` replace the join."""
         if flags is None:
             flags = ["--server", url or self.server.root, "--join", self.invite(guest=guest)["token"]]
         settings = {"GPU_WORKER_NAME": name, "GPU_POLL_INTERVAL": "0.1", "GPU_LLM_MODEL": str(model or MODEL)}
         settings |= {"SCRIPTED_NAME": name, "SCRIPTED_FOLDER": "."}
-        program = patched("lender", self.timing, scripted=model is None)
+        program = patched("lender", self.timing, engine or model is None)
         self.workers.append(worker := Worker(self, name, ["worker", *flags], settings | (env or {}), program))
         return worker.wait_ready() if wait else worker
 

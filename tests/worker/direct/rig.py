@@ -12,13 +12,13 @@ OWNER_KEY = "the-owners-key"
 QUICK = {"beat": 0.05, "silence": 30}
 
 
-def add_direct_worker(pool, name="one", *, settings=None, model=None, guest=False, **variables):
+def add_direct_worker(pool, name="one", *, settings=None, model=None, guest=False, engine=False, **variables):
     """`settings` go into its config.yaml. It gains `url`, and `http`, a client with the owner's key."""
     folder = pool.folder / f"worker-{len(pool.workers)}"
     folder.mkdir()
     (folder / "config.yaml").write_text(json.dumps(settings or {}))
     direct = {"GPU_DIRECT_ENABLED": "true", "GPU_DIRECT_PORT": "0", "GPU_DIRECT_API_KEY": OWNER_KEY}
-    worker = pool.add_worker(name, model=model, guest=guest, env=direct | variables)
+    worker = pool.add_worker(name, model=model, guest=guest, env=direct | variables, engine=engine)
     worker.url = re.search(r"Taking direct calls at (\S+)", worker.stderr)[1]
     worker.http = httpx2.Client(base_url=worker.url, headers=bearer(OWNER_KEY), trust_env=False, timeout=60)
     return worker
