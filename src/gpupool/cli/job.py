@@ -18,12 +18,20 @@ if TYPE_CHECKING:
 
 job = group("Queue work that outlives restarts, and collect its result.")
 
+_PROMPT_PARAMS = {
+    "vision": "question",
+    "image_gen": "prompt",
+    "whisper": "prompt",
+    "embedding": "texts",
+    "rerank": "query",
+}
+
 JobId = Annotated[str, typer.Argument(metavar="ID", help="From `gpupool job submit` or `gpupool job list`.")]
 
 
 @job.command()
 def submit(
-    prompt: Annotated[list[str] | None, typer.Argument(help="The user's message, for an llm job.")] = None,
+    prompt: Annotated[list[str] | None, typer.Argument(help="The message, prompt or query.")] = None,
     job_type: Annotated[str, typer.Option("--type", help="The type of job.")] = "llm",
     params: Annotated[
         str | None, typer.Option(help="Its params as a JSON object, or @FILE. Flags outrank them.")
@@ -50,7 +58,10 @@ def submit(
     """Queue a job and print its id, or with --wait its answer."""
     flags = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
     given = _read_params(params) | {name: value for name, value in flags.items() if value is not None}
-    if text := " ".join(prompt or ()).strip():
+    text = " ".join(prompt or ()).strip()
+    if text and not system and job_type in _PROMPT_PARAMS:
+        given[_PROMPT_PARAMS[job_type]] = text
+    elif text:
         opening = [{"role": "system", "content": system}] if system else []
         given["messages"] = [*opening, {"role": "user", "content": text}]
     elif params is None or system:

@@ -9,6 +9,7 @@ from gpupool.cli.lender import lending, start_logging
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
+from gpupool.protocol.task_types import serves
 from gpupool.protocol.timing import Timing
 from gpupool.server.serve import Server
 from gpupool.transport.dial import Remote
@@ -29,7 +30,8 @@ def run_local_pool(config: WorkerConfig, hosting: Hosting, data: DataDir) -> Non
             each.status.models == worker.status().models for each in server.dispatcher.pool.workers
         ):
             await server.dispatcher.changed()
-        say(welcome(server, [*model_rows(models), *waiting_rows(worker)], models[0].name))
+        chat = next((model.name for model in models if serves(model.kind, "llm")), None)
+        say(welcome(server, [*model_rows(models), *waiting_rows(worker)], chat))
 
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         timing = Timing()
