@@ -26,13 +26,15 @@ class ImageGenEngine(OneShotEngine[ImageGenConfig]):
     def _load(self, folder: Path, device: torch.device) -> Painter:
         pipeline: Any = DiffusionPipeline.from_pretrained(
             folder,
-            dtype=self._dtype(device),
+            dtype=super()._dtype(device) or half_precision(folder),
             variant=_variant(folder),
             local_files_only=True,
             use_safetensors=self.keys.pool_model or None,
             trust_remote_code=self.keys.trust_remote_code,
         )
         pipeline.set_progress_bar_config(disable=True)
+        # Its warnings quote the end of a prompt that it cuts, and prompts are never logged.
+        logging.getLogger(type(pipeline).__module__).setLevel(logging.ERROR)
         suited = recipe(type(pipeline).__name__, self.config["model_id"], distilled=_is_distilled(pipeline))
         painter = Painter(pipeline, suited, self.keys)
         if device != CPU:
@@ -40,11 +42,8 @@ class ImageGenEngine(OneShotEngine[ImageGenConfig]):
         return painter
 
     def _dtype(self, device: torch.device) -> torch.dtype:
-        """These models are published in float32, and run in half of it."""
-        if dtype := super()._dtype(device):
-            return dtype
-        native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
+        """These models are published in float32, and run in 16 bits. Only their files tell in which."""
+        return super()._dtype(device) or torch.bfloat16
 
     def _place(self, pipeline: Any, device: torch.device) -> int:
         """Gives the bytes that stay in RAM."""
@@ -63,12 +62,18 @@ class ImageGenEngine(OneShotEngine[ImageGenConfig]):
         return int(sum(sizes))
 
 
+def half_precision(folder: Path) -> torch.dtype:
+    """A U-Net is made for float16. A transformer can overflow it, and then draws black pictures."""
+    return torch.float16 if (folder / "unet").is_dir() else torch.bfloat16
+
+
 def _variant(folder: Path) -> str | None:
-    """Some repositories have a component's weights only as `NAME.fp16.safetensors`."""
+    """Some repositories have a component's weights only under a name such as `NAME.fp16.safetensors`."""
     for component in folder.iterdir():
         weights = [*component.glob("*.safetensors"), *component.glob("*.bin")]
-        if weights and all(".fp16" in file.name for file in weights):
-            return "fp16"
+        for variant in ("fp16", "bf16"):
+            if weights and all(f".{variant}" in file.name for file in weights):
+                return variant
     return None
 
 

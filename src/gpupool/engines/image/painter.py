@@ -3,7 +3,8 @@
 import inspect
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,14 +48,13 @@ class Painter(OneShotModel[ImageTask]):
         pngs: list[bytes] = []
         for seed in range(task.seed, task.seed + task.n):
             picture, file = self._draw(run, settings, seed), io.BytesIO()
-            picture.save(
-                file, "PNG", compress_level=1
-            )  # the default is several times slower, for a tenth less
+            picture.save(file, "PNG", compress_level=1)  # the default takes far longer, to save a tenth
             pngs.append(file.getvalue())
             if sum(map(len, pngs)) > MAX_MEDIA_BYTES:
                 raise invalid("n", f"The pictures take over {MAX_MEDIA_BYTES} bytes. Ask for fewer at once.")
         run.finish(Images(tuple(pngs), picture.width, picture.height))
 
+    @torch.inference_mode(False)  # under which offloaded layers cannot be moved
     def _draw(self, run: Run[ImageTask], settings: dict[str, object], seed: int) -> Image:
         steps = 0
 
@@ -64,16 +64,34 @@ class Painter(OneShotModel[ImageTask]):
             run.progress()
 
         # Not every pipeline takes a callback. Noise from the CPU is the same on every machine.
-        with self._denoiser.register_forward_pre_hook(before_step):
+        with self._denoiser.register_forward_pre_hook(before_step), self._restored():
             try:
-                picture: Image = self._pipeline(
-                    **settings, generator=torch.Generator().manual_seed(seed)
-                ).images[0]
+                drawn = self._pipeline(**settings, generator=torch.Generator().manual_seed(seed))
             except ValueError as error:
                 if steps:
                     raise
                 raise invalid(None, f"The model refuses these settings: {error}") from None
+        if any(getattr(drawn, "nsfw_content_detected", None) or ()):
+            raise invalid("prompt", "The model's own safety checker withheld the picture. Change the prompt.")
+        picture: Image = drawn.images[0]
         return picture
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
+        """A pipeline tidies up only when it runs to its end.
+
+        Stopped early, it leaves an offloaded network on the card, where the next call's first does not fit,
+        and may leave its decoder widened to float32.
+        """
+        decoder = self._pipeline.components.get("vae")
+        dtype = decoder and decoder.dtype
+        try:
+            yield
+        except Exception:
+            if decoder and decoder.dtype != dtype:
+                decoder.to(dtype)
+            self._pipeline.maybe_free_model_hooks()
+            raise
 
     def _settings(self, task: ImageTask) -> dict[str, object]:
         keys = self._keys
