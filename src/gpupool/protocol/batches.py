@@ -26,7 +26,9 @@ from gpupool.protocol.jobs import JobError
 
 T = TypeVar("T")
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
+Endpoint = Literal[
+    "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/images/generations"
+]
 BatchStatus = Literal["failed", "in_progress", "finalizing", "completed", "cancelling", "cancelled"]
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)

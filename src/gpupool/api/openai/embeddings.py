@@ -14,7 +14,7 @@ from gpupool.api.openapi import request_body
 from gpupool.api.service import TaskService
 from gpupool.protocol.embeddings import Document, EmbeddingRequest, RerankRequest, floats, ranking, usage_of
 from gpupool.protocol.limits import Limits
-from gpupool.protocol.media import Embeddings, Relevance
+from gpupool.protocol.media import Embeddings, Relevance, RerankTask
 
 
 def embedding_routes(service: TaskService, limits: Limits) -> APIRouter:
@@ -33,12 +33,8 @@ def embedding_routes(service: TaskService, limits: Limits) -> APIRouter:
         body = await read_json(request, RerankRequest, limits)
         task = body.to_task(uuid4().hex, limits)
         done = await perform(request, service, with_user(caller, body.user), task, Relevance)
-        results = ranking(done.result, body.top_n)
-        if body.return_documents is not False:
-            results = [replace(each, document=Document(task.documents[each.index])) for each in results]
-        reply = {"id": f"rerank-{task.id}", "model": task.model, "results": results}
-        totals = {"usage": usage_of(done.result), "gpupool": done.provenance}
-        return json_response(reply | totals, headers=done.headers)
+        reply = ranked_list(done.result, task, body.top_n, with_documents=body.return_documents is not False)
+        return json_response(reply | {"gpupool": done.provenance}, headers=done.headers)
 
     return router
 
@@ -53,3 +49,12 @@ def embedding_list(result: Embeddings, model: str, *, in_base64: bool) -> dict[s
         for index, vector in enumerate(result.vectors)
     ]
     return {"object": "list", "data": data, "model": model, "usage": usage_of(result)}
+
+
+def ranked_list(
+    result: Relevance, task: RerankTask, top_n: int | None, *, with_documents: bool
+) -> dict[str, object]:
+    results = ranking(result, top_n)
+    if with_documents:
+        results = [replace(each, document=Document(task.documents[each.index])) for each in results]
+    return {"id": f"rerank-{task.id}", "model": task.model, "results": results, "usage": usage_of(result)}

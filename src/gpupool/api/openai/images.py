@@ -25,12 +25,16 @@ def image_routes(service: TaskService, limits: Limits) -> APIRouter:
         body = await read_json(request, ImageRequest, limits)
         task = body.to_task(uuid4().hex, limits)
         done = await perform(request, service, with_user(caller, body.user), task, Images)
-        key, prefix = ("url", "data:image/png;base64,") if body.response_format == "url" else ("b64_json", "")
-        data = [
-            {key: prefix + base64.b64encode(png).decode(), "seed": task.seed + index}
-            for index, png in enumerate(done.result.pngs)
-        ]
-        reply = {"created": int(time.time()), "data": data, "output_format": "png"}
+        reply = image_list(done.result, task.seed, as_urls=body.response_format == "url")
         return json_response(reply | {"gpupool": done.provenance}, headers=done.headers)
 
     return router
+
+
+def image_list(result: Images, seed: int, *, as_urls: bool) -> dict[str, object]:
+    key, prefix = ("url", "data:image/png;base64,") if as_urls else ("b64_json", "")
+    data = [
+        {key: prefix + base64.b64encode(png).decode(), "seed": seed + index}
+        for index, png in enumerate(result.pngs)
+    ]
+    return {"created": int(time.time()), "data": data, "output_format": "png"}

@@ -9,22 +9,29 @@ from typing import IO, Annotated, NamedTuple
 from msgspec import Meta, Raw, Struct
 
 from gpupool.protocol.batches import Endpoint, LineError
-from gpupool.protocol.embeddings import EmbeddingRequest
+from gpupool.protocol.embeddings import EmbeddingRequest, RerankRequest
 from gpupool.protocol.events import TaskError
+from gpupool.protocol.images import ImageRequest
 from gpupool.protocol.limits import Limits
+from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.chat import ChatRequest
 from gpupool.protocol.openai.completions import CompletionRequest
 from gpupool.protocol.openai.decoding import decode, invalid
+from gpupool.protocol.openai.generation import required
 from gpupool.protocol.orders import Order
 
 MAX_ERRORS = 100  # bad lines reported, after which the reading stops
 
 _SHAPE = "Each line holds one object, with `custom_id` and `body`."
 _BLANKS_PER_LINE = 9  # blank lines are free up to this many times the limit on lines
-_REQUESTS: dict[Endpoint, type[ChatRequest | CompletionRequest | EmbeddingRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/embeddings": EmbeddingRequest,
+
+_Request = ChatRequest | CompletionRequest | EmbeddingRequest | RerankRequest | ImageRequest
+_ENDPOINTS: dict[Endpoint, tuple[type[_Request], ModelType]] = {
+    "/v1/chat/completions": (ChatRequest, "llm"),
+    "/v1/completions": (CompletionRequest, "llm"),
+    "/v1/embeddings": (EmbeddingRequest, "embedding"),
+    "/v1/rerank": (RerankRequest, "rerank"),
+    "/v1/images/generations": (ImageRequest, "image_gen"),
 }
 
 
@@ -82,14 +89,30 @@ def parse(line: bytes, endpoint: Endpoint, limits: Limits) -> tuple[str, Order]:
     if request.url not in (None, endpoint):
         raise invalid("url", f"`url` must be the batch's endpoint, {endpoint}.")
     try:
-        body = decode(bytes(request.body), _REQUESTS[endpoint], limits)
-        if isinstance(body, EmbeddingRequest):
-            notes: dict[str, str | int] = {"encoding_format": body.encoding_format or "float"}
-            return request.custom_id, Order(body.to_task("", limits), notes)
-        return request.custom_id, Order(body.to_task("", "", limits))
+        return request.custom_id, _order(decode(bytes(request.body), _ENDPOINTS[endpoint][0], limits), limits)
     except TaskError as error:
         param = error.failure.param
         raise invalid(f"body.{param}" if param else "body", str(error)) from None
+
+
+def _order(body: _Request, limits: Limits) -> Order:
+    match body:
+        case EmbeddingRequest():
+            return Order(body.to_task("", limits), {"base64": body.encoding_format == "base64"})
+        case RerankRequest():
+            notes = {
+                "top_n": body.top_n or len(body.documents),
+                "documents": body.return_documents is not False,
+            }
+            return Order(body.to_task("", limits), dict(notes))
+        case ImageRequest():
+            required(body.model, "model")
+            return Order(body.to_task("", limits), {"urls": body.response_format == "url"})
+    return Order(body.to_task("", "", limits))
+
+
+def model_type(endpoint: Endpoint) -> ModelType:
+    return _ENDPOINTS[endpoint][1]
 
 
 def survey(file: IO[bytes], endpoint: Endpoint, limits: Limits) -> Contents:

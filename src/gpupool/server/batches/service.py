@@ -25,12 +25,11 @@ from gpupool.protocol.batches import (
     RequestCounts,
 )
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.media import ModelType
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.server.batches.blobs import Blobs, disk_errors
 from gpupool.server.batches.files import FILES, Files, check_stored
 from gpupool.server.batches.kind import LineJob
-from gpupool.server.batches.lines import MAX_ERRORS, Contents, survey
+from gpupool.server.batches.lines import MAX_ERRORS, Contents, model_type, survey
 from gpupool.server.batches.results import Finisher, results_so_far
 from gpupool.server.batches.tables import batches
 from gpupool.server.jobs import Jobs, forecast, ledger
@@ -161,8 +160,7 @@ class Batches:
         batch_id, now, queue = f"batch_{uuid.uuid4().hex}", time.time(), None
         if not contents.errors:
             await self.meter.check(caller, contents.model)
-            needed: ModelType = "embedding" if request.endpoint == "/v1/embeddings" else "llm"
-            model = await self._jobs.served.resolve(caller, contents.model, needed)
+            model = await self._jobs.served.resolve(caller, contents.model, model_type(request.endpoint))
             queue = Queue(batch_id, caller.key_id, "batch", model)
         row = {
             "id": batch_id,
