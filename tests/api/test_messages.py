@@ -17,6 +17,8 @@ HI = [{"role": "user", "content": "Hi"}]
 ASK = {"model": MODEL, "max_tokens": 9, "messages": HI}
 WEATHER = {"name": "weather", "input_schema": CITY}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS_64}}
+USE = {"type": "tool_use", "id": "a", "name": "weather"}
+PREFILLED = [*HI, {"role": "assistant", "content": "{"}]
 EVENTS = TypeAdapter(RawMessageStreamEvent)
 
 
@@ -116,6 +118,33 @@ async def test_the_parse_helper_sends_its_schema_and_reads_the_answer(client, se
     assert json.loads(service.tasks[0].schema)["required"] == ["city"]
 
 
+async def test_a_last_message_from_the_assistant_is_continued_and_in_a_chat_only_if_asked(http, service):
+    await http.post(PATH, json=ASK | {"messages": PREFILLED})
+    for asked in (True, False):
+        await http.post(
+            "/v1/chat/completions", json=ASK | {"messages": PREFILLED, "continue_final_message": asked}
+        )
+    assert [(len(task.prompts[0].messages), task.prefill) for task in service.tasks] == [
+        (1, "{"),
+        (1, "{"),
+        (2, ""),
+    ]
+
+
+async def test_claude_codes_changing_first_line_stays_out_of_the_prompt(client, service):
+    texts = ("x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;", "Be brief")
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "fly"}],
+    }
+    await client.messages.create(
+        **ASK | asking(found), system=[{"type": "text", "text": text} for text in texts]
+    )
+    system, result = service.tasks[0].prompts[0].messages
+    assert (system.content, result.content) == ("Be brief", "The tool fly can be called.")
+
+
 async def test_the_stop_sequence_that_ended_an_answer_is_named(client, service):
     service.script = (output(Delta(0, (1,), "One", finish="stop", stop_text="END"), last=True),)
     message = await client.messages.create(**ASK, stop_sequences=["\n", "END"])
@@ -190,11 +219,12 @@ async def test_a_missing_key_has_anthropics_shape(stranger):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "fly"}}, "fly"),
         ({"mcp_servers": [{"name": "files"}]}, "MCP"),
-        ({"messages": [*HI, {"role": "assistant", "content": "{"}]}, "does not continue"),
+        ({"messages": PREFILLED, "tools": [WEATHER], "tool_choice": {"type": "any"}}, "cannot be continued"),
+        ({"messages": [*HI, {"role": "assistant", "content": [USE]}]}, "each call's result"),
         ({"messages": []}, "`messages`"),
         (asking({"type": "image", "source": {"type": "url", "url": "cat.png"}}), "No URL is fetched"),
         (asking({"type": "document", "source": IMAGE["source"]}), "no PDF"),
-        (asking({"type": "tool_use", "id": "a", "name": "weather"}), "tool_use"),
+        (asking(USE), "tool_use"),
         (asking({"type": "tool_result", "content": "Rain"}), "messages[0].content[0].tool_use_id"),
         (asking({"type": "search_result", "source": "notes", "content": []}), "search_result"),
         (asking({"type": "web_fetch_tool_result", "content": {"type": "x"}}), "web_fetch_tool_result"),

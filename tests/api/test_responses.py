@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from gpupool.protocol.events import Delta, TaskError
+from gpupool.protocol.events import CallDelta, Delta, TaskError
 from gpupool.protocol.tasks import Message, Picture, ToolCall
 from tests.api.answers import CITY, CUT_IN_A_CALL, EVERYTHING, PIXELS, PIXELS_64, named_events, saying
 from tests.api.scripted import MODEL, output
@@ -17,6 +17,12 @@ PATH = "/v1/responses"
 ASK = {"model": MODEL, "input": "Hi"}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": True}
 CLOCK = {"type": "function", "name": "clock"}
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "a.*"},
+}
+FILES = {"type": "namespace", "name": "mcp__files__", "description": "On disk", "tools": [CLOCK, PATCH]}
 EVENTS = TypeAdapter(ResponseStreamEvent)
 
 
@@ -92,6 +98,42 @@ async def test_our_own_output_is_one_message_when_it_is_sent_back(sdk, service):
     )
 
 
+async def test_custom_and_namespaced_tools_are_functions_to_the_model_and_themselves_to_the_client(
+    http, service
+):
+    written = {"patch": '{"input":"a\\n"}', "mcp__files__clock": "{}", "mcp__files__patch": '{"text":"ab"}'}
+    calls = tuple(CallDelta(i, f"id{i}", *call) for i, call in enumerate(written.items()))
+    service.script = (output(Delta(0, (1,), calls=calls, finish="tool_calls"), last=True),)
+    body = ASK | {"tools": [PATCH, FILES]}
+    events = [
+        EVENTS.validate_python(event, strict=True)
+        for event in named_events(await http.post(PATH, json=body | {"stream": True}))
+    ]
+    items = events[-1].response.output
+    assert [(item.type, item.namespace, item.name) for item in items] == [
+        ("custom_tool_call", None, "patch"),
+        ("function_call", "mcp__files__", "clock"),
+        ("custom_tool_call", "mcp__files__", "patch"),
+    ]
+    assert [event.delta for event in events if event.type.endswith(".delta")] == ["a\n", "{}", "ab"]
+    assert (items[0].input, items[2].input) == ("a\n", "ab")
+    offered = service.tasks[0].tools.offered
+    assert [tool.name for tool in offered] == list(written)
+    assert (offered[0].description.endswith("a.*"), offered[1].description) == (True, "On disk")
+
+    result = {"type": "custom_tool_call_output", "call_id": "id0", "output": "Done"}
+    again = {
+        "input": [*(item.to_dict() for item in items), result],
+        "tool_choice": {"type": "custom", "name": "patch"},
+    }
+    await http.post(PATH, json=body | again)
+    said, heard = service.tasks[1].prompts[0].messages
+    assert {call.name: call.arguments for call in said.tool_calls} == written | {
+        "mcp__files__patch": '{"input":"ab"}'
+    }
+    assert (heard, service.tasks[1].tools.forced) == (Message("tool", "Done", tool_call_id="id0"), "patch")
+
+
 async def test_the_parse_helper_sends_its_schema_and_reads_the_answer(sdk, service):
     service.script = saying('{"city": "Oslo"}')
     response = await sdk.responses.parse(**ASK, text_format=Place, reasoning={"effort": "none"})
@@ -154,6 +196,7 @@ async def test_a_stream_that_breaks_raises_in_the_sdk_and_never_completes(sdk, h
             "data URI",
         ),
         ({"tools": [WEATHER, {"type": "web_search"}]}, "tools[1]", "web_search"),
+        ({"tools": [FILES | {"tools": [FILES]}]}, "tools[0].tools[0]", "namespace"),
         ({"tools": [WEATHER], "tool_choice": {"type": "function", "name": "fly"}}, "tool_choice", "fly"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format.schema", "required"),

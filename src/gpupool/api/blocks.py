@@ -52,7 +52,7 @@ class BlockFormat(ABC):
     def _opened(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _grew(self, block: Block, piece: str) -> Json: ...
+    def _grew(self, block: Block, piece: str) -> list[Json]: ...
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Json]: ...
@@ -75,7 +75,7 @@ class BlockFormat(ABC):
                 events += self._open(kind, call)
             if piece:
                 self._blocks[-1].pieces.append(piece)
-                events.append(self._grew(self._blocks[-1], piece))
+                events += self._grew(self._blocks[-1], piece)
         self._last = delta
         if delta.finish:
             events += [] if self._blocks else self._open("text", _NO_CALL)

@@ -8,9 +8,10 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from gpupool.protocol.openai.decoding import invalid
-from gpupool.protocol.tasks import Picture, Tool, Tools
+from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Picture, Tool, Tools
 
 ANY_OBJECT = '{"type":"object"}'  # the schema of an answer that need only be JSON
 
@@ -60,6 +61,20 @@ def from_base64(text: str, path: str) -> bytes:
 
 def schema_text(schema: Mapping[str, Any]) -> str:
     return msgspec.json.encode(schema).decode()
+
+
+def with_prefill(task: GenerateTask, messages: Sequence[Message]) -> GenerateTask:
+    """The task that goes on with the last of its messages, where it would have answered it."""
+    *earlier, last = messages
+    if last.role != "assistant" or last.tool_calls or last.pictures:
+        raise invalid("messages", "Only an assistant's text can be continued. Send each call's result.")
+    if last.content and (task.schema or (task.tools and task.tools.choice == "required")):
+        message = (
+            "A message cannot be continued under a schema, or with a demanded call. "
+            "End `messages` with the user's turn."
+        )
+        raise invalid("messages", message)
+    return replace(task, prompts=(ChatPrompt(tuple(earlier)),), prefill=last.content)
 
 
 def make_tool(

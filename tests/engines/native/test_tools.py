@@ -97,6 +97,21 @@ def test_any_draw_under_a_schema_follows_it_even_with_ignore_eos(seed):
     Forecast.model_validate_json(whole.text)
 
 
+@pytest.mark.parametrize(
+    ("thinker", "prefill", "ending", "expected"),
+    [
+        ("may", "Hello", "[reply]Hello", Reply(" worldb")),
+        ("opens", "Hello", "<think></think>\n\nHello", Reply(" worldb")),
+        ("opens", "<think>Hello", "[reply]<think>Hello", Reply("b", reasoning="world")),
+    ],
+)
+def test_a_reply_goes_on_from_its_prefill(thinker, prefill, ending, expected):
+    model = THINKERS[thinker]
+    assert model.tokenizer.template.render(chat("Hi").messages, prefill=prefill).endswith(ending)
+    whole = reply_of(answer(model, " world</think>b", prefill=prefill))
+    assert whole._replace(text=whole.text.replace("</think>", "")) == expected
+
+
 def test_whitespace_cannot_go_on():
     whole = gather(answer(MODELS["no tools"], '{"city":' + " " * 300, schema=CLOSED))
     assert (whole.finish, "  " in whole.text) == ("stop", False)

@@ -170,10 +170,20 @@ def test_calls_come_out_numbered_and_in_turn(attach, server, chunks):
     assert "".join(piece.arguments for piece in pieces) == "{}[]"
 
 
+def test_a_server_gets_one_system_message_since_many_templates_take_no_more(attach, server):
+    roles = ("system", "system", "user", "system")
+    run(attach("openai"), ChatPrompt(tuple(map(Message, roles, "ABCD"))))
+    assert asked(server)["messages"] == [
+        {"role": "system", "content": "A\n\nB"},
+        {"role": "user", "content": "C\n\nD"},
+    ]
+
+
 def test_what_a_server_would_drop_is_refused_by_name(attach, server):
     server.knows_tools = False
     assert run(attach("sglang"), HELLO, tools=WEATHER).last.param == "tools"
     assert run(attach("openai"), HELLO, tools=Tools(WEATHER.offered, "required")).last.param == "tool_choice"
+    assert "cannot continue" in run(attach("openai"), HELLO, prefill="Well").last.message
     assert run(attach("vllm"), "Hello", echo=True, logprobs=1).last.param == "echo"
 
 

@@ -7,8 +7,9 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from gpupool.api.generation import gather
 from gpupool.engines import create_llm_engine
-from gpupool.protocol.tasks import Tool, Tools
+from gpupool.protocol.tasks import ChatPrompt, Message, Tool, ToolCall, Tools
 from tests.engines.scripted import chat, resume, run
 from tests.host.liveness import wait_until_gone
 
@@ -17,6 +18,14 @@ FRANCE = chat(QUESTION)
 GREEDY = {"temperature": 0, "max_tokens": 12}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 CITY |= {"additionalProperties": False}
+
+WITH_TOOLS = (  # SmolLM2's turns, and Qwen's calls
+    "{% if tools %}<|im_start|>system\nCall these tools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}{% for c in m.tool_calls or [] %}"
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n'
+    "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @pytest.fixture(scope="module", params=["llamacpp", "vllm"])
@@ -69,6 +78,12 @@ def test_an_answer_goes_on_from_its_ids(engine):
     assert resume(engine, whole, 2, chat=True).texts == whole.texts[2:]
 
 
+def test_a_reply_goes_on_from_its_prefill(engine):
+    assert (
+        run(engine, FRANCE, prefill="The capital of", temperature=0, max_tokens=3).text == " France is Paris"
+    )
+
+
 def test_a_character_of_several_tokens_is_whole_and_counted(engine):
     whole = run(engine, "😀" * 5, temperature=0, max_tokens=6)
     assert (whole.texts[:2], len(whole.tokens)) == (["😀", "😀"], 6)
@@ -115,3 +130,19 @@ def test_a_schema_and_scores_pass_through(engine, prompt):
 def test_what_it_cannot_do_is_refused(engine):
     assert run(engine, chat("word " * 300)).last.code == "context_length_exceeded"
     assert run(engine, FRANCE, tools=Tools((Tool("weather"),))).last.code == "invalid_request"
+
+
+def test_a_call_passes_through_llama_cpp_where_the_template_knows_tools(load, llama_server, smol_gguf):
+    own = {"gpu_layers": 0, "extra_args": ["--chat-template", WITH_TOOLS]}
+    engine = load(model_id=str(smol_gguf), executable=llama_server, context=512, threads=1, llamacpp=own)
+    tools = Tools((Tool("clock"), Tool("weather", "", json.dumps(CITY))), "required", "weather", False)
+    shown = Message("assistant", "", tool_calls=(ToolCall("first", "weather", '{"city": "Lima"}'),))
+    history = (Message("user", "Lima?"), shown, Message("tool", "Sun", tool_call_id="first"))
+    prompt = ChatPrompt((*history, Message("user", "Oslo?")))
+    whole = gather(run(engine, prompt, tools=tools, temperature=0, max_tokens=60).deltas)
+    (call,) = whole.calls
+    assert (call.name, json.loads(call.arguments), whole.finish) == (
+        "weather",
+        {"city": "Oslo"},
+        "tool_calls",
+    )

@@ -16,6 +16,8 @@ TURNS = {
     "plain": TURN,
     "tools": TURN + CALLS,
     "no system": "{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + TURN,
+    "one system": "{% if m.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}"
+    + TURN,
     "skips other roles": "{% if m.role in ('user', 'assistant') %}" + TURN + "{% endif %}",
     "alternates": "{% if m.role != ('user', 'assistant')[loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}" + TURN,
@@ -57,15 +59,23 @@ def test_no_text_is_dropped_or_doubled(name, roles):
 @pytest.mark.parametrize(
     ("name", "prompt"),
     [
-        ("plain", "[system]A\n\nC[user]B[user]D"),
-        ("no system", "[user]A\n\nC\n\nB[user]D"),
-        ("skips other roles", "[user]A\n\nC\n\nB[user]D"),
-        ("alternates", "[user]A\n\nC\n\nB\n\nD"),
+        ("plain", "[system]A[user]B[system]C[user]D"),
+        ("one system", "[system]A[user]B\n\nC\n\nD"),
+        ("no system", "[user]A\n\nB\n\nC\n\nD"),
+        ("skips other roles", "[user]A\n\nB\n\nC\n\nD"),
+        ("alternates", "[user]A\n\nB\n\nC\n\nD"),
     ],
 )
 def test_a_conversation_is_changed_no_more_than_its_template_needs(name, prompt):
     messages = [Message("system", "A"), Message("user", "B"), Message("system", "C"), Message("user", "D")]
     assert TEMPLATES[name].render(messages) == prompt
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_a_late_system_message_leaves_the_earlier_prompt_as_it_was(name):
+    earlier = [Message("system", "A"), *ROUND_TRIP, Message("assistant", "Wet")]
+    prompt = TEMPLATES[name].render([*earlier, Message("user", "B"), Message("system", "C")], [WEATHER])
+    assert prompt.startswith(TEMPLATES[name].render(earlier, [WEATHER]))
 
 
 def test_a_template_that_knows_tools_gets_them_in_its_own_form():

@@ -36,9 +36,9 @@ class MessageFormat(BlockFormat):
     def _opened(self, block: Block) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
 
-    def _grew(self, block: Block, piece: str) -> Json:
+    def _grew(self, block: Block, piece: str) -> list[Json]:
         kind, field = _DELTA[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: piece}}
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: piece}}]
 
     def _closed(self, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]

@@ -9,6 +9,7 @@ from gpupool.api.generation import Generation
 from gpupool.api.openai.envelope import Json
 from gpupool.api.service import provenance
 from gpupool.protocol.openai.responses import ResponsesRequest
+from gpupool.protocol.openai.responses_tools import custom_input, offers
 
 _ID_PREFIX = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENT_STEM = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -18,6 +19,7 @@ class ResponsesFormat(BlockFormat):
     def __init__(self, generation: Generation, *, request: ResponsesRequest) -> None:
         super().__init__(generation)
         self._numbers = count()
+        self._offers = {offer.function.name: offer for offer in offers(request.tools or (), "tools")}
         sampling = generation.stream.accepted.sampling
         self._head: Json = {
             "id": f"resp_{self._task.id}",
@@ -68,18 +70,24 @@ class ResponsesFormat(BlockFormat):
         added: Json = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         return [added, *self._part_event(block, "added")]
 
-    def _grew(self, block: Block, piece: str) -> Json:
-        return self._text_event(block, "delta") | {"delta": piece}
+    def _grew(self, block: Block, piece: str) -> list[Json]:
+        """A custom tool's text is known only once the JSON around it is whole."""
+        return [] if self._is_custom(block) else [self._text_event(block, "delta") | {"delta": piece}]
 
     def _closed(self, block: Block) -> list[Json]:
-        whole = (
-            {"arguments": block.text, "name": block.call.name}
-            if block.kind == "call"
-            else {"text": block.text}
-        )
         item = self._item(block, self._status(block))
+        held: list[Json] = []
+        whole: Json = {"text": block.text}
+        if self._is_custom(block):
+            held, whole = (
+                [self._text_event(block, "delta") | {"delta": item["input"]}],
+                {"input": item["input"]},
+            )
+        elif block.kind == "call":
+            whole = {"arguments": block.text, "name": item["name"]}
         return [
-            {**self._text_event(block, "done"), **whole},
+            *held,
+            self._text_event(block, "done") | whole,
             *self._part_event(block, "done"),
             {"type": "response.output_item.done", "output_index": block.index, "item": item},
         ]
@@ -109,18 +117,30 @@ class ResponsesFormat(BlockFormat):
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return {**item, "type": "function_call", **call}
+            return item | self._call(block)
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+
+    def _call(self, block: Block) -> Json:
+        call: Json = {"call_id": block.call.id, "name": block.call.name}
+        if (offer := self._offers.get(block.call.name or "")) and offer.namespace:
+            call |= {"name": offer.name, "namespace": offer.namespace}
+        if self._is_custom(block):
+            return call | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return call | {"type": "function_call", "arguments": block.text}
+
+    def _is_custom(self, block: Block) -> bool:
+        offer = self._offers.get(block.call.name or "")
+        return offer is not None and offer.custom
 
     def _place(self, block: Block) -> Json:
         place: Json = {"item_id": self._id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _text_event(self, block: Block, stage: str) -> Json:
-        event = {"type": f"response.{_EVENT_STEM[block.kind]}.{stage}", **self._place(block)}
+        stem = "custom_tool_call_input" if self._is_custom(block) else _EVENT_STEM[block.kind]
+        event = {"type": f"response.{stem}.{stage}", **self._place(block)}
         return event | {"logprobs": []} if block.kind == "text" else event
 
     def _part_event(self, block: Block, stage: str) -> list[Json]:

@@ -65,8 +65,8 @@ def _render(prompt: ChatPrompt, task: GenerateTask, model: TextModel) -> str:
     for count, name in ((len(prompt.messages), "messages"), (len(tools), "tools")):
         if count > model.context:
             raise too_long(f"the prompt has {count} {name}", model.context, "messages")
-    # System messages move to the start, which would put the pictures out of order.
+    # Few templates would show it.
     if any(message.pictures and message.role == "system" for message in prompt.messages):
         refusal = "A system message holds an image. Move the image to a user's message."
         raise TaskError("invalid_request", refusal, "messages")
-    return template.render(prompt.messages, tools, task.thinking) if prompt.messages else ""
+    return template.render(prompt.messages, tools, task.thinking, task.prefill) if prompt.messages else ""

@@ -32,7 +32,6 @@ class Choice:
         assert sampling.seed is not None
         generated = task.generated.get(index, ())
         self._owes_echo = task.echo and not generated
-        # A reply in a chat opens a new text.
         is_reply = isinstance(prompt, ChatPrompt) or (isinstance(prompt, TokenPrompt) and prompt.chat)
         form = _reply_form(task, ids, tokenizer) if is_reply else ReplyForm(schema=task.schema)
         if form.bound and not model.stop_tokens:
@@ -66,7 +65,8 @@ class Choice:
             mask=self._guide,
         )
 
-        self._text = Detokenizer(tokenizer, after=() if is_reply else ids, show_markers=form != ReplyForm())
+        after = () if is_reply and not task.prefill else ids
+        self._text = Detokenizer(tokenizer, after, show_markers=form != ReplyForm())
         self._reply = ReplyReader(form, sampling.stop, f"{task.id}/{index}", rules.conforms)
         self._tokens: list[int] = []
         self.finish: FinishReason | None = None
@@ -144,7 +144,10 @@ def _reply_form(task: GenerateTask, prompt: Sequence[int], tokenizer: Tokenizer)
     template, tools = tokenizer.template, task.callable_tools
     dialect = (template and template.dialect) or HERMES
     thinking, thinks = template.thinking if template else None, False
-    if thinking:
+    if thinking and task.prefill:
+        thinks = task.prefill.rfind(thinking.start) > task.prefill.rfind(thinking.end)
+        thinking = thinking if thinks else None
+    elif thinking:
         ending = b"".join(map(tokenizer.spell, prompt[-_PROMPT_TAIL:])).rstrip()
         thinks = ending.endswith(thinking.start.encode())
         if ending.endswith(thinking.end.encode()):

@@ -12,6 +12,7 @@ from gpupool.engines.servers.call import Call, spell_choice, spell_message, spel
 from gpupool.engines.servers.chunks import read_chunks
 from gpupool.engines.servers.client import Body, BrokenOff, Client
 from gpupool.engines.servers.seats import Seats
+from gpupool.engines.text.shapes import with_one_system
 from gpupool.protocol.conversation import ANY_OBJECT
 from gpupool.protocol.events import Delta, TaskError
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Prompt, TextPrompt, TokenPrompt, Tool
@@ -50,7 +51,7 @@ class Dialect:
         self.keys = keys
         self.window = model.max_model_len  # the server's context, if it tells
         self.seats = Seats(seats)
-        self.sees = False
+        self.sees = keys.images
         self.cached = self.computed = 0  # tokens of the prompts that it has answered
 
     @property
@@ -103,7 +104,7 @@ class Dialect:
 
     def chat(self, task: GenerateTask, prompt: ChatPrompt) -> dict[str, Any]:
         """All that the template sees."""
-        body: dict[str, Any] = {"messages": list(map(spell_message, prompt.messages))}
+        body: dict[str, Any] = {"messages": list(map(spell_message, with_one_system(prompt.messages)))}
         if task.tools:
             body["tools"] = list(map(spell_tool, task.tools.offered))
         return body if task.thinking is None else body | self.thinking(task.thinking)
@@ -156,10 +157,11 @@ class IdDialect(Dialect):
             await self._check_tools()
         if any(message.pictures for message in prompt.messages):
             return None
-        return await self.chat_ids(self.chat(task, prompt))
+        ids = await self.chat_ids(self.chat(task, prompt))
+        return ids + await self.text_ids(task.prefill, special=False) if task.prefill else ids
 
     def goes_by_ids(self, task: GenerateTask, prompt: Prompt) -> bool:
-        parsed = task.tools or (self._thinks and isinstance(prompt, ChatPrompt))
+        parsed = task.tools or (self._thinks and isinstance(prompt, ChatPrompt) and not task.prefill)
         return self._tokenizes and not parsed and task.schema is None and task.logprobs is None
 
     def settings(self, call: Call) -> dict[str, Any]:

@@ -99,6 +99,7 @@ class ServerEngine(LLMBaseEngine):
             max_batch=service.dialect.seats.count,
             spilled_bytes=0,
             fingerprint=service.fingerprint,
+            sees=service.dialect.sees,
         )
 
     def submit(self, task: Task, sink: EventSink) -> None:

@@ -58,7 +58,8 @@ class Run:
         task, dialect = self.task, self._dialect
         param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
         if isinstance(prompt, ChatPrompt):
-            check_text("".join(message.content for message in prompt.messages), dialect.context, param)
+            text = "".join(message.content for message in prompt.messages) + task.prefill
+            check_text(text, dialect.context, param)
         elif not isinstance(prompt, TokenPrompt):
             check_text(prompt.text, dialect.context, param)
         ids = await dialect.ids(task, prompt)
@@ -80,6 +81,9 @@ class Run:
         if task.generated and (not by_ids or any(UNKNOWN in ids for ids in task.generated.values())):
             message = f"The answer broke off, and {title} cannot go on from there. Send the request again."
             raise TaskError("engine_error", message)
+        if task.prefill and not by_ids:
+            message = f"{title} cannot continue this message. End `messages` with the user's turn."
+            raise TaskError("invalid_request", message, "messages")
         if task.echo and (task.logprobs is not None or None in map(_written, task.prompts)):
             message = f"{title} can `echo` only text, without `logprobs`. Use the native backend."
             raise TaskError("invalid_request", message, "echo")

@@ -26,11 +26,26 @@ class ChatTemplate:
         self.dialect = find_dialect(source)
         self.thinking = find_thinking(source, tokenizer.get_added_vocab())
 
-    def render(self, messages: Conversation, tools: Sequence[Tool] = (), thinking: bool | None = None) -> str:
-        """The prompt that asks for the assistant's next turn.
+    def render(
+        self,
+        messages: Conversation,
+        tools: Sequence[Tool] = (),
+        thinking: bool | None = None,
+        prefill: str = "",
+    ) -> str:
+        """The prompt that asks for the assistant's next turn, or for the rest of it after `prefill`."""
+        prompt, marks = self._render(messages, tools, thinking), self.thinking
+        if prefill and marks and prompt.rstrip().endswith(marks.start):
+            if prefill.startswith(marks.start):
+                return prompt.rstrip() + prefill.removeprefix(marks.start)
+            prompt += f"{marks.end}\n\n"
+        return prompt + prefill
 
-        Templates refuse some shapes of conversation and silently skip parts of others. So each shape is
-        first tried with markers in place of its texts, which a template may rightly trim or rewrite.
+    def _render(self, messages: Conversation, tools: Sequence[Tool], thinking: bool | None) -> str:
+        """Templates refuse some shapes of conversation and silently skip parts of others.
+
+        So each shape is first tried with markers in place of its texts, which a template may rightly trim
+        or rewrite.
         """
         refusal = None
         has_pictures = any(message.pictures for message in messages)

@@ -31,12 +31,29 @@ class Shape(NamedTuple):
 def shapes(messages: Conversation, tools: Sequence[Tool], dialect: Dialect | None) -> Iterator[Shape]:
     """The least changed first. `dialect` is the template's own."""
     tried: list[Shape] = []
-    for turns, given in _tool_shapes(_gather_system(messages), tools, dialect):
-        for system in (turns, _system_as_user(turns)):
+    for turns, given in _tool_shapes(_join_opening(messages), tools, dialect):
+        for system in (turns, (plain := with_one_system(turns)), _system_as_user(plain)):
             for shape in (Shape(system, given), Shape(_alternate(system), given)):
                 if shape not in tried:
                     tried.append(shape)
                     yield shape
+
+
+def with_one_system(messages: Conversation) -> Conversation:
+    """Later system messages become the user's words, where they stand.
+
+    Agents add one at many turns. Moved to the start, each would spoil the whole cached prefix.
+    """
+    turns: list[Message] = []
+    joins = False
+    for message in _join_opening(messages):
+        is_late = bool(turns) and message.role == "system"
+        turn = replace(message, role="user") if is_late else message
+        if (is_late or joins) and turn.role == turns[-1].role == "user":
+            turn = _join(turns.pop(), turn)
+        turns.append(turn)
+        joins = is_late
+    return turns
 
 
 def describe(tool: Tool) -> dict[str, Any]:
@@ -55,7 +72,7 @@ def _tool_shapes(messages: Conversation, tools: Sequence[Tool], dialect: Dialect
     listed = "\n".join(json.dumps(describe(tool), ensure_ascii=False) for tool in tools)
     example = (dialect or HERMES).write([ToolCall("", "NAME", '{"ARGUMENT": VALUE}')])
     prompt = Message("system", _TOOLS_PROMPT.format(tools=listed, call=example))
-    yield Shape(_gather_system([*as_text, prompt]))
+    yield Shape(_join_opening(as_text, prompt))
 
 
 def _join(first: Message, *rest: Message) -> Message:
@@ -71,10 +88,11 @@ def _join(first: Message, *rest: Message) -> Message:
     return replace(first, content="".join(texts), tool_calls=calls, pictures=tuple(pictures))
 
 
-def _gather_system(messages: Conversation) -> Conversation:
-    system = [message for message in messages if message.role == "system"]
-    rest = [message for message in messages if message.role != "system"]
-    return [_join(Message("system", ""), *system), *rest] if system else rest
+def _join_opening(messages: Conversation, *more: Message) -> Conversation:
+    """The system messages at the start become one, with `more` at its end."""
+    opening = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    system, rest = [*opening, *more], messages[len(opening) :]
+    return [_join(Message("system", ""), *system), *rest] if system else list(rest)
 
 
 def _tools_as_text(messages: Conversation, dialect: Dialect | None) -> Conversation:

@@ -28,10 +28,13 @@ class Block(Struct, frozen=True):
     tool_use_id: str | None = None
     content: "str | tuple[Block, ...] | dict[str, Any] | None" = None
     is_error: bool | None = None
+    tool_name: str | None = None
 
     def to_part(self, path: str) -> Part:
         if self.type == "text":
             return required(self.text, f"{path}.text")
+        if self.type == "tool_reference":  # every tool is shown from the start, deferred or not
+            return f"The tool {required(self.tool_name, f'{path}.tool_name')} can be called."
         if self.type not in ("image", "document"):
             raise unsupported(path, f"blocks of type {self.type!r} in this place")
         wanted = "base64" if self.type == "image" else "text"

@@ -1,16 +1,19 @@
 """The body of `/v1/messages` and `/v1/messages/count_tokens`."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpupool.protocol.anthropic.blocks import Block, Kind, Turn, parts_of
-from gpupool.protocol.conversation import join_parts, make_tool, offer_tools, schema_text
+from gpupool.protocol.conversation import join_parts, make_tool, offer_tools, schema_text, with_prefill
 from gpupool.protocol.limits import Limits
-from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.openai.generation import GenerationRequest, Positive, required, unsupported
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Tool, Tools
+
+# Claude Code opens its system prompt with this line. It changes at each turn, so no prefix would be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class MessagesTool(Struct, frozen=True):
@@ -79,16 +82,17 @@ class MessagesRequest(GenerationRequest, frozen=True, kw_only=True):
     }
 
     def to_task(self, task_id: str, cache_salt: str, limits: Limits) -> GenerateTask:
-        if self.messages[-1].role == "assistant":
-            message = "This server does not continue a message. End `messages` with the user's turn."
-            raise invalid("messages", message)
-        return self._to_task(task_id, cache_salt, limits)
+        messages = self._conversation()
+        task = self._to_task(messages, task_id, cache_salt, limits)
+        return with_prefill(task, messages) if messages[-1].role == "assistant" else task
 
     def to_count(self, task_id: str, cache_salt: str, limits: Limits) -> GenerateTask:
-        return replace(self._to_task(task_id, cache_salt, limits), count_only=True)
+        return replace(self._to_task(self._conversation(), task_id, cache_salt, limits), count_only=True)
 
-    def _to_task(self, task_id: str, cache_salt: str, limits: Limits) -> GenerateTask:
-        prompts = (ChatPrompt(self._conversation()),)
+    def _to_task(
+        self, messages: tuple[Message, ...], task_id: str, cache_salt: str, limits: Limits
+    ) -> GenerateTask:
+        prompts = (ChatPrompt(messages),)
         task = replace(self, n=None, stop=self.stop_sequences)._task(
             task_id, cache_salt, limits, prompts=prompts, max_tokens=self.max_tokens, logprobs=None
         )
@@ -104,6 +108,7 @@ class MessagesRequest(GenerationRequest, frozen=True, kw_only=True):
 
     def _conversation(self) -> tuple[Message, ...]:
         text, pictures = join_parts(parts_of(self.system or "", "system"))
+        text = text if pictures else _BILLING_LINE.sub("", text)
         messages = [Message("system", text, pictures=pictures)] if text or pictures else []
         for i, turn in enumerate(self.messages):
             messages += turn.to_messages(f"messages[{i}]")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpupool.protocol.conversation import Part, from_data_uri, join_parts
+from gpupool.protocol.conversation import Part, from_data_uri, join_parts, with_prefill
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.openai.generation import (
@@ -107,6 +107,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
     chat_template_kwargs: TemplateSwitches | None = None
+    continue_final_message: bool | None = None
     functions: list[Any] | None = None
     function_call: Literal["none", "auto"] | dict[str, Any] | None = None
 
@@ -114,14 +115,12 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     web_search_options: Any = None
     moderation: Any = None
     echo: Any = None
-    continue_final_message: Any = None
 
     refused: ClassVar[dict[str, str]] = GenerationRequest.refused | {
         "audio": "audio output",
         "web_search_options": "web search",
         "moderation": "moderation",
         "echo": "echoing a conversation",
-        "continue_final_message": "continuing a message",
     }
 
     def to_task(self, task_id: str, cache_salt: str, limits: Limits) -> GenerateTask:
@@ -143,7 +142,8 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
             logprobs=top if self.logprobs else None,
         )
         tools = chat_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
-        return replace(task, tools=tools, thinking=self._thinking())
+        task = replace(task, tools=tools, thinking=self._thinking())
+        return with_prefill(task, messages) if self.continue_final_message else task
 
     def _thinking(self) -> bool | None:
         switches = self.chat_template_kwargs or TemplateSwitches()

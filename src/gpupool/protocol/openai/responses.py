@@ -5,31 +5,19 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpupool.protocol.conversation import ANY_OBJECT, make_tool, offer_tools, schema_text
+from gpupool.protocol.conversation import ANY_OBJECT, offer_tools, schema_text
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.openai.generation import GenerationRequest, Positive, required, unsupported
-from gpupool.protocol.openai.responses_input import InputItem, Kind, to_messages
-from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Tool, Tools
-
-
-class ResponsesTool(Struct, frozen=True, omit_defaults=True):
-    type: Kind
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def to_tool(self, path: str) -> Tool:
-        if self.type != "function":
-            raise unsupported(path, f"tools of type {self.type!r}")
-        name = required(self.name, f"{path}.name")
-        return make_tool(name, self.description, self.parameters, self.strict, path)
+from gpupool.protocol.openai.responses_input import InputItem, to_messages
+from gpupool.protocol.openai.responses_tools import Kind, ResponsesTool, function_name, offers
+from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Tools
 
 
 class ResponsesToolChoice(Struct, frozen=True, omit_defaults=True):
     type: Kind
     name: str | None = None
+    namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: tuple[ResponsesTool, ...] | None = None
 
@@ -107,14 +95,15 @@ class ResponsesRequest(GenerationRequest, frozen=True, kw_only=True):
         )
 
     def _tools(self) -> Tools | None:
-        tools = [tool.to_tool(f"tools[{i}]") for i, tool in enumerate(self.tools or ())]
+        tools = [offer.function for offer in offers(self.tools or (), "tools")]
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if not isinstance(choice, ResponsesToolChoice):
             return offer_tools(tools, choice, parallel=parallel)
-        if choice.type == "function":
-            return offer_tools(tools, forced=required(choice.name, "tool_choice.name"))
+        if choice.type in ("function", "custom"):
+            name = required(choice.name, "tool_choice.name")
+            return offer_tools(tools, forced=function_name(name, choice.namespace))
         if choice.type != "allowed_tools":
             raise unsupported("tool_choice", f"tools of type {choice.type!r}")
         allowed = required(choice.tools, "tool_choice.tools")
-        names = [tool.to_tool(f"tool_choice.tools[{i}]").name for i, tool in enumerate(allowed)]
+        names = [offer.function.name for offer in offers(allowed, "tool_choice.tools")]
         return offer_tools(tools, choice.mode, allowed=names, parallel=parallel)

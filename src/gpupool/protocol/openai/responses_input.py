@@ -1,16 +1,15 @@
 """The input items of `/v1/responses`, as a task's messages."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from gpupool.protocol.conversation import Part, from_data_uri, join_parts
 from gpupool.protocol.openai.decoding import invalid
 from gpupool.protocol.openai.generation import required, unsupported
+from gpupool.protocol.openai.responses_tools import Kind, custom_arguments, function_name
 from gpupool.protocol.tasks import Message, ToolCall
-
-Kind = Annotated[str, Meta(max_length=64)]
 
 _TEXTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -47,7 +46,9 @@ class InputItem(Struct, frozen=True):
     summary: Content | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
+    input: str | None = None
     output: Content | dict[str, Any] | None = None
 
 
@@ -74,7 +75,7 @@ def to_messages(items: Sequence[InputItem]) -> list[Message]:
         path = f"input[{i}]"
         if item.type == "reasoning":
             answer.thoughts += _parts(item.content or item.summary or (), f"{path}.content")
-        elif item.type == "function_call":
+        elif item.type in ("function_call", "custom_tool_call"):
             answer.calls.append(_call(item, path))
         elif item.type in (None, "message") and item.role == "assistant":
             answer.parts += _parts(item.content, f"{path}.content")
@@ -88,11 +89,12 @@ def _call(item: InputItem, path: str) -> ToolCall:
     if isinstance(item.arguments, dict):
         raise invalid(f"{path}.arguments", f"`{path}.arguments` must be a string of JSON.")
     call_id, name = required(item.call_id, f"{path}.call_id"), required(item.name, f"{path}.name")
-    return ToolCall(call_id, name, item.arguments or "{}")
+    arguments = custom_arguments(item.input or "") if item.type == "custom_tool_call" else item.arguments
+    return ToolCall(call_id, function_name(name, item.namespace), arguments or "{}")
 
 
 def _message(item: InputItem, path: str) -> Message:
-    if item.type == "function_call_output":
+    if item.type in ("function_call_output", "custom_tool_call_output"):
         if isinstance(item.output, dict):
             raise invalid(f"{path}.output", f"`{path}.output` must be a string or a list of parts.")
         text, pictures = join_parts(_parts(item.output, f"{path}.output"))
