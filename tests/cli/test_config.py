@@ -58,7 +58,7 @@ def test_the_table_gives_each_value_and_its_source(show):
     assert rows["engines.whisper.model_id"] == ("org/ears", "config.yaml, line 14")
     assert "peer.port" not in rows
     assert "hunter2" not in done.stdout + done.stderr
-    assert "engines.llm.kv_ram_gb" in done.stderr
+    assert "kv_ram_gb" not in done.stderr
 
 
 def test_json_is_shaped_like_the_file(show):

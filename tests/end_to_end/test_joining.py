@@ -185,6 +185,9 @@ def test_leaving_with_the_server_up_and_purging_with_it_down(tmp_path):
         Storage(two.data).claim(MODEL, {ours: 1})
         for file in (ours, theirs):
             file.write_text("x")
+        (pages := two.data / "kv-cache" / "pool").mkdir(parents=True)
+        (pages / "0.page").write_bytes(bytes(100))
+        assert '"kv_cache_bytes": 100' in two.command("status", "--local", "--json").stdout
         it.server.kill()
         left = two.command("leave", "--purge")
         assert (left.returncode, two.process.wait(30)) == (0, 0)

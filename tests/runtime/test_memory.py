@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,7 +8,7 @@ from gpupool.errors import ModelError
 from gpupool.modelspec.families import FAMILIES
 from gpupool.modelspec.spec import ModelSpec
 from gpupool.runtime.memory import GIB, Room, plan_memory
-from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.options import DiskRoom, LoadOptions
 
 SEVEN_B = ModelSpec(FAMILIES["qwen2"], 28, 4, 128, 152064, 32768, False, (466_000_000,) * 28, 2_180_000_000)
 WEIGHTS = SEVEN_B.weight_bytes(range(28))
@@ -32,6 +34,26 @@ def test_a_plan_stays_within_its_room_and_holds_its_context(card, ram, offload, 
         )
     assert offload or card is None or not in_ram
     assert 0 < result.context <= min(context, 32768, result.pages * 16)
+
+
+@given(st.none() | st.integers(8, 30), st.integers(15, 40), st.none() | st.integers(0, 40), st.booleans())
+def test_the_tiers_stay_within_the_ram_that_weights_and_pages_leave(card, ram, asked, disk):
+    caps = {"kv_ram_bytes": asked and asked * GIB, "kv_disk": DiskRoom(Path(), GIB, "") if disk else None}
+    without = plan(card and card * GIB, ram * GIB, max_memory_bytes=ram * GIB)
+    result = plan(card and card * GIB, ram * GIB, max_memory_bytes=ram * GIB, **caps)
+    in_ram = range(result.card_layers, 28)
+    held = SEVEN_B.weight_bytes(in_ram) + result.pages * len(in_ram) * LAYER_PAGE * 4
+    assert held + result.ram_tier + result.backlog <= ram * GIB
+    assert asked is None or result.ram_tier <= asked * GIB
+    assert (result.card_layers, result.context) == (without.card_layers, without.context)
+
+
+def test_a_ram_tier_is_the_default_only_beside_a_card_and_on_a_cpu_it_takes_from_spare_pages():
+    assert plan(None).ram_tier == 0
+    assert plan(WEIGHTS + GIB).ram_tier == pytest.approx(GIB, rel=0.01)
+    assert plan(WEIGHTS + 40 * GIB).ram_tier == 8 * GIB
+    room = WEIGHTS + 10 * GIB
+    assert plan(None, room, max_memory_bytes=room, kv_ram_bytes=4 * GIB).ram_tier == 4 * GIB
 
 
 def test_pages_take_all_that_the_cap_leaves():

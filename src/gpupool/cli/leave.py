@@ -54,6 +54,9 @@ def leave(
             say(f"Left the pool at {member.remote}.")
             if identity is None or identity.token != member.token:
                 tell("Remove worker_id and token from your settings too")
+        # They are made from the pool's prompts, and are of no use to another.
+        if (purge or settings.token) and (freed := data.clear_kv_cache()):
+            say(f"Deleted {spell_bytes(freed)} of cached prompts.")
         if purge:
             forget_identity(data)
             control.forget(data)

@@ -15,13 +15,20 @@ from gpupool.worker.control import LocalModel, LocalStatus, is_paused, request
 
 def show(data: DataDir, as_json: bool) -> None:
     status, paused, disk = request(data, "status"), is_paused(data), used_bytes(data.path)
+    cached = data.kv_cache_bytes()
     if as_json:
-        report = {"running": status is not None, "paused": paused, "disk_bytes": disk}
+        report = {
+            "running": status is not None,
+            "paused": paused,
+            "disk_bytes": disk,
+            "kv_cache_bytes": cached,
+        }
         print_json(report | (msgspec.to_builtins(status) or {}))
         return
     absent = f"none is running on {data.path}" + (". It will start paused" if paused else "")
     rows = list(_rows(status)) if status else [("Worker", absent)]
-    for label, text in (*rows, ("Disk", f"{spell_bytes(disk)} of downloaded models")):
+    prompts = f", {spell_bytes(cached)} of cached prompts" if cached else ""
+    for label, text in (*rows, ("Disk", f"{spell_bytes(disk)} of downloaded models{prompts}")):
         print(inert(f"{label + ':':9}{' '.join(text.splitlines())}"))
 
 

@@ -2,9 +2,10 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +40,28 @@ class DataDir:
     def pin(self) -> str | None:
         """The pin of that server's certificate, if it has one."""
         return self.read("pin") or None
+
+    @property
+    def kv_cache(self) -> Path:
+        """Holds the KV cache's disk tier, in a folder for each cap."""
+        return self.path / "kv-cache"
+
+    def kv_cache_bytes(self) -> int:
+        total = 0
+        for file in self.kv_cache.glob("*/*.page"):
+            with suppress(FileNotFoundError):  # an engine has just made room
+                total += file.stat().st_size
+        return total
+
+    def clear_kv_cache(self) -> int:
+        """Returns the bytes freed."""
+        freed = self.kv_cache_bytes()
+        try:
+            if self.kv_cache.exists():
+                shutil.rmtree(self.kv_cache)
+        except OSError as error:
+            raise ConfigError(f"Cannot delete {self.kv_cache} ({error}). Delete it yourself") from None
+        return freed
 
     @contextmanager
     def claim(self, role: Literal["server", "worker"], wait: float = 0) -> Iterator[None]:

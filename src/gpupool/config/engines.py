@@ -99,7 +99,7 @@ class EngineConfig(Section):
     max_memory_gb: PositiveFloat | None = None
     models_dir: Folder | None = None
     max_storage_gb: PositiveFloat | None = None
-    storage_ledger: Folder | None = None  # where gpupool lists its own downloads
+    storage_ledger: Folder | None = None  # the data folder, where gpupool lists its own downloads
     pool_model: bool = False  # the admin added it: safetensors only, and never its own code
 
 
@@ -114,8 +114,8 @@ class LLMConfig(_TextConfig):
     backend: Backend = "native"
     quantization: Annotated[str | None, AnyCase] = None  # None: as the checkpoint is
     kv_cache_gb: PositiveFloat | None = None
-    kv_ram_gb: Annotated[NonNegativeFloat | None, Mark.UNUSED] = None
-    kv_disk_gb: Annotated[NonNegativeFloat, Mark.UNUSED] = 0
+    kv_ram_gb: NonNegativeFloat | None = None  # None: some beside a card, and none on a CPU
+    kv_disk_gb: NonNegativeFloat = 0
     layers: Annotated[str, AfterValidator(_layer_range)] | None = None
     draft_model_id: Annotated[str | None, Mark.UNUSED] = None
     draft_tokens: Annotated[int | Literal["auto"], BeforeValidator(_draft_length), Mark.UNUSED] = "auto"

@@ -15,10 +15,12 @@ from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.loader import ShardedModelLoader
 from gpupool.runtime.pages import PagedKVCache
 from gpupool.runtime.shard import ModelShard
+from gpupool.runtime.tiers.manager import DistributedKVCacheManager
 
 __all__ = [
     "BlockRange",
     "DistributedInferenceSession",
+    "DistributedKVCacheManager",
     "KVCachePool",
     "ModelShard",
     "PagedKVCache",

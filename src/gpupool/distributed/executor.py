@@ -12,6 +12,7 @@ from gpupool.distributed.parcel import BadParcel, Parcel, pack, unpack
 from gpupool.distributed.seat import Seat
 from gpupool.runtime.executor import read_out
 from gpupool.runtime.step import Step
+from gpupool.runtime.tiers.moves import Receipt
 
 _DOUBT = 30.0  # seconds after a ring has closed, within which the last one's requests are back
 
@@ -36,12 +37,19 @@ class RingExecutor:
         self._number = 0
         self._changed = threading.Condition()  # guards the next three
         self._away: deque[_Trip] = deque()
-        self._back: deque[tuple[_Trip, torch.Tensor]] = deque()
+        self._back: deque[tuple[_Trip, Parcel]] = deque()
         self._woken = False
+        head.enter_tiers(seat.ring)
 
     def submit(self, step: Step, hidden: torch.Tensor | None = None) -> None:
-        states = self._head.forward(step, hidden)
-        data = pack(Parcel(self._number + 1, step, states))
+        if step.moves and not step.spans:
+            states, receipt = (
+                torch.empty(0, self._head.model.info.hidden_size),
+                self._head.restore(step.moves),
+            )
+        else:
+            states, receipt = self._head.forward(step, hidden), None
+        data = pack(Parcel(self._number + 1, step, states, receipt=receipt))
         self._number += 1
         with self._changed:
             self._away.append(_Trip(self._number, len(step.output_rows), hidden is None))
@@ -62,8 +70,12 @@ class RingExecutor:
     @torch.inference_mode()
     def collect(self) -> torch.Tensor:
         with self._changed:
-            trip, states = self._back.popleft()
-        return read_out(self._head.model.shards[0], states, logits=trip.logits)
+            trip, parcel = self._back.popleft()
+        return read_out(self._head.model.shards[0], parcel.states, logits=trip.logits)
+
+    def receipt(self) -> Receipt:
+        with self._changed:
+            return self._back.popleft()[1].receipt or Receipt()
 
     def take(self, data: bytes) -> None:
         """A step has come round."""
@@ -81,7 +93,7 @@ class RingExecutor:
             seat.break_ring(parcel.spoiled_by, "returned values that are not finite")
             return
         with self._changed:
-            self._back.append((trip, parcel.states))
+            self._back.append((trip, parcel))
             self._changed.notify()
 
     def _is_at_fault(self, index: int) -> bool:

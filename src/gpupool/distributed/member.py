@@ -1,7 +1,8 @@
 """What a head and a stage have in common: some layers, and a seat in one ring at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -11,9 +12,11 @@ from gpupool.protocol.timing import Timing
 from gpupool.runtime.executor import run_shards
 from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.step import PAGE_SIZE, Step
+from gpupool.runtime.tiers.moves import Moves, Receipt
 
 # Bytes of weights and pages a second, counted once for each row. No machine that still works is this slow.
 _SLOWEST_CPU, _SLOWEST_CARD = 2e9, 1e11
+_SLOWEST_DISK = 1e6  # bytes a second, likewise
 _LEAST_ROWS = 8  # reading the weights once takes as long as multiplying this many
 
 
@@ -53,11 +56,19 @@ class Member(ABC):
     @torch.inference_mode()
     def forward(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
         """Run this member's layers, within the step's deadline. The result is in RAM."""
-        self._beats_left = [self._timing.beats(self._deadline(step))]
-        try:
+        with self._within(self._deadline(step)):
+            if step.moves:
+                self.model.tiers.move(step.moves)
             return run_shards(self.model.shards, step, hidden).cpu()
-        finally:
-            self._beats_left = []
+
+    def restore(self, moves: Moves) -> Receipt:
+        tiers = self.model.tiers
+        with self._within(2 * self._timing.silence + len(moves.wanted) * tiers.page_bytes / _SLOWEST_DISK):
+            return tiers.move(moves)
+
+    def enter_tiers(self, ring: Ring) -> None:
+        """Before a ring's first step. Only the same machines, in the same places, find its pages again."""
+        self.model.tiers.enter(repr([(each.worker, each.part.layers) for each in ring.members]))
 
     def beat(self, seat: Seat) -> None:
         if left := self._beats_left:
@@ -75,6 +86,14 @@ class Member(ABC):
 
     def ended(self, seat: Seat) -> None:  # noqa: B027 (a stage has nothing to end)
         pass
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        self._beats_left = [self._timing.beats(seconds)]
+        try:
+            yield
+        finally:
+            self._beats_left = []
 
     def _break_down(self, error: BaseException, trouble: str) -> None:
         self.error = error

@@ -12,10 +12,12 @@ from gpupool.distributed.tensors import TensorError, deserialize_tensor, seriali
 from gpupool.errors import GpupoolError
 from gpupool.runtime.pages import pages_for
 from gpupool.runtime.step import Span, Step
+from gpupool.runtime.tiers.moves import MOST_WANTED, Move, Moves, Receipt, Tier
 
 MAX_ROWS = 4096  # in a step
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Moved = list[tuple[_Count, Annotated[bytes, Meta(min_length=32, max_length=32)]]]
 
 
 class BadParcel(GpupoolError):
@@ -27,6 +29,7 @@ class Parcel(NamedTuple):
     step: Step  # with no tokens. On the last hop, with no spans either
     states: torch.Tensor  # float32 [rows, hidden size]. On the last hop, only the step's output rows
     spoiled_by: int | None = None  # the first member whose states were not finite
+    receipt: Receipt | None = None  # of the members so far, if the step only restores pages. It has no rows
 
 
 class _Packed(Struct, array_like=True):
@@ -35,6 +38,8 @@ class _Packed(Struct, array_like=True):
     layers: tuple[_Count, _Count] | None
     states: bytes
     spoiled_by: _Count | None
+    moves: tuple[_Moved, _Moved, bool] | None = None  # as `Moves`
+    receipt: tuple[list[Tier], Annotated[float, Meta(ge=0, le=1e6)]] | None = None
 
 
 _DECODER = msgspec.msgpack.Decoder(_Packed)
@@ -44,7 +49,12 @@ def pack(parcel: Parcel) -> bytes:
     spans = [(span.start, span.length, span.pages.tobytes(), span.outputs) for span in parcel.step.spans]
     states = serialize_tensor(parcel.states)
     layers = (kept.start, kept.stop) if (kept := parcel.step.layers) else None
-    return msgspec.msgpack.encode(_Packed(parcel.number, spans, layers, states, parcel.spoiled_by))
+    packed = _Packed(parcel.number, spans, layers, states, parcel.spoiled_by)
+    if moves := parcel.step.moves:
+        packed.moves = list(moves.evicted), list(moves.wanted), moves.patient
+    if receipt := parcel.receipt:
+        packed.receipt = list(receipt.tiers), receipt.seconds
+    return msgspec.msgpack.encode(packed)
 
 
 def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
@@ -63,14 +73,26 @@ def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
         raise BadParcel("it blames a member that it has not passed")
     if spoiled_by is None and not np.isfinite(states.numpy()).all():
         spoiled_by = sender
-    return Parcel(
-        packed.number, Step(spans, [], range(*packed.layers) if packed.layers else None), states, spoiled_by
-    )
+    moves = None
+    if packed.moves:
+        evicted, wanted, patient = packed.moves
+        moves = Moves([Move(*each) for each in evicted], [Move(*each) for each in wanted], patient)
+    step = Step(spans, [], range(*packed.layers) if packed.layers else None, moves)
+    receipt = Receipt(*packed.receipt) if packed.receipt else None
+    return Parcel(packed.number, step, states, spoiled_by, receipt)
 
 
 def check_step(parcel: Parcel, pages: int, context: int) -> None:
     """Raises `BadParcel` for whatever would make a kernel read or write outside its memory."""
-    spans = parcel.step.spans
+    spans, moves = parcel.step.spans, parcel.step.moves or Moves()
+    if len(moves.evicted) > min(pages, MAX_ROWS) or len(moves.wanted) > MOST_WANTED:
+        raise BadParcel("it moves too many pages")
+    if any(each.page >= pages for each in (*moves.evicted, *moves.wanted)):
+        raise BadParcel("it moves a page that is not here")
+    if parcel.receipt or moves.wanted:
+        if spans or len(parcel.states) or not parcel.receipt:
+            raise BadParcel("it restores pages, but has rows or no receipt")
+        return
     if not 0 < sum(span.length for span in spans) == len(parcel.states) <= MAX_ROWS:
         raise BadParcel("its spans and its states differ in length")
     for start, length, ids, outputs in spans:

@@ -15,6 +15,7 @@ from gpupool.runtime.device import memory_errors
 from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.sampler import take_rows
 from gpupool.runtime.step import Step
+from gpupool.runtime.tiers.moves import Moves
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,15 @@ class Stage(Member):
         if seat is self._last[0] and parcel.number <= self._last[1]:
             raise BadParcel(f"its number is {parcel.number}, after {self._last[1]}")
         check_step(parcel, model.pages, model.spec.context)
+        if seat is not self._last[0]:
+            self.enter_tiers(seat.ring)
         self._last = seat, parcel.number
+        is_last = seat.index == len(seat.ring.members) - 1
+        if so_far := parcel.receipt:
+            moves = parcel.step.moves or Moves()
+            receipt = so_far.then(self.restore(moves._replace(wanted=moves.wanted[: len(so_far.tiers)])))
+            return parcel._replace(step=Step([], []) if is_last else parcel.step, receipt=receipt)
         states = self.forward(parcel.step, parcel.states)
-        if seat.index < len(seat.ring.members) - 1:
+        if not is_last:
             return parcel._replace(states=states)
         return parcel._replace(step=Step([], []), states=take_rows(states, parcel.step.output_rows))

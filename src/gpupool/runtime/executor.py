@@ -9,6 +9,8 @@ import torch
 from gpupool.runtime.sampler import take_rows
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import Step
+from gpupool.runtime.tiers.manager import DistributedKVCacheManager
+from gpupool.runtime.tiers.moves import Receipt
 
 
 class Executor(Protocol):
@@ -30,6 +32,9 @@ class Executor(Protocol):
         A step on hidden states gives the last layer's states instead.
         """
 
+    def receipt(self) -> Receipt:
+        """In place of `collect`, where the oldest step has no spans and only restores pages."""
+
 
 def run_shards(shards: Sequence[ModelShard], step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
     if hidden is None:
@@ -50,9 +55,13 @@ def read_out(head: ModelShard, states: torch.Tensor, *, logits: bool) -> torch.T
 class LocalExecutor:
     """A chain of shards in this process: one, or the card's layers and then those that spilled to RAM."""
 
-    def __init__(self, shards: Sequence[ModelShard], depth: int = 1) -> None:
+    def __init__(
+        self, shards: Sequence[ModelShard], depth: int = 1, tiers: DistributedKVCacheManager | None = None
+    ) -> None:
         self.depth = depth
         self._shards = shards
+        self._tiers = tiers or DistributedKVCacheManager([shard.pool for shard in shards])
+        self._receipts: deque[Receipt] = deque()
         # A card works while the caller goes on. A CPU would block it, so there a step runs when collected.
         self._runs_ahead = all(shard.device.type != "cpu" for shard in shards)
         self._started: deque[torch.Tensor] = deque()
@@ -70,7 +79,16 @@ class LocalExecutor:
     def collect(self) -> torch.Tensor:
         return self._started.popleft() if self._runs_ahead else self._run(*self._deferred.popleft())
 
+    def receipt(self) -> Receipt:
+        self.collect()
+        return self._receipts.popleft()
+
     @torch.inference_mode()
     def _run(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
+        if step.moves:
+            receipt = self._tiers.move(step.moves)
+            if not step.spans:
+                self._receipts.append(receipt)
+                return torch.empty(0, 0)
         states = take_rows(run_shards(self._shards, step, hidden), step.output_rows)
         return read_out(self._shards[0], states, logits=hidden is None)

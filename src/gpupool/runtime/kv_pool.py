@@ -24,7 +24,13 @@ class KVCachePool:
     ) -> None:
         self.pages = pages
         shape = (pages, 2, kv_heads, PAGE_SIZE, head_dim)
-        self._layers = {layer: torch.empty(shape, dtype=dtype, device=device) for layer in layers}
+        self.layout = f"{layers} {shape[1:]} {dtype}"
+        # In one block, a page of every layer is copied by one kernel. Apple's GPU limits a block's size.
+        counts = [1] * len(layers) if device.type == "mps" else [len(layers)]
+        blocks = [torch.empty((count, *shape), dtype=dtype, device=device) for count in counts]
+        self._layers = dict(zip(layers, (layer for block in blocks for layer in block), strict=True))
+        # The same memory as opaque words: [layers, pages, words].
+        self.blocks = [block.flatten(2).view(torch.int32) for block in blocks]
 
     def __getitem__(self, layer: int) -> torch.Tensor:
         return self._layers[layer]

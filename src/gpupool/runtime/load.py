@@ -30,6 +30,7 @@ from gpupool.runtime.memory import plan_memory, too_large
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.runner import OUT_OF_MEMORY, Runner, RunnerInfo
+from gpupool.runtime.tiers.opening import open_tiers
 from gpupool.runtime.weights import ModelWeights
 from gpupool.runtime.whole_runner import WholeRunner
 
@@ -148,12 +149,16 @@ def _load_shards(
     )
     # Beside a fused block torch only samples, and its idle threads would spin on the kernels' cores.
     fused = info.kernels == "tuned" and is_llama_shaped(weights)
+    step_rows = CPU_STEP_ROWS if in_ram else CARD_STEP_ROWS
+    tiers = open_tiers(weights, shards, plan, step_rows, options)
+    resources.callback(tiers.close)
     return PagedModel(
         info=info,
         spec=spec,
         shards=shards,
         pages=plan.pages,
-        step_rows=CPU_STEP_ROWS if in_ram else CARD_STEP_ROWS,
+        tiers=tiers,
+        step_rows=step_rows,
         threads=1 if fused else threads,
         prefix_cache=options.prefix_cache,
         resources=resources.pop_all(),

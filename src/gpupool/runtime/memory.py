@@ -7,11 +7,13 @@ from gpupool.modelspec.spec import ModelSpec
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.pages import pages_for
 from gpupool.runtime.step import PAGE_SIZE
+from gpupool.runtime.tiers.moves import BACKLOG_BYTES
 
 GIB = 2**30
 USEFUL_CONTEXT = 4096  # tokens. The context shrinks this far before any layer leaves the card
 LEAST_CONTEXT = 256
 RAM_SHARE = 4  # with no cap set, KV pages take a quarter of the spare RAM, or one context if that is more
+TIER_SHARE = 8  # beside a card the RAM tier takes an eighth of it, or as much as the card's pages if less
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class MemoryPlan:
     card_layers: int  # the first of the layers. The rest are in RAM
     pages: int
     context: int
+    ram_tier: int = 0  # bytes
+    backlog: int = 0  # bytes, for pages that wait for the disk
 
 
 def plan_memory(
@@ -37,8 +41,13 @@ def plan_memory(
     context = min(options.context, spec.context)
     page_values = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim  # in one layer
 
+    backlog = BACKLOG_BYTES if options.kv_disk else 0
+
+    def page_bytes(card_layers: int) -> tuple[int, int]:
+        return card_layers * page_values * width, (len(held) - card_layers) * page_values * 4
+
     def pages_with(card_layers: int) -> int:
-        card_page, ram_page = card_layers * page_values * width, (len(held) - card_layers) * page_values * 4
+        card_page, ram_page = page_bytes(card_layers)
         limits = [options.max_batch * pages_for(context)]
         if options.kv_cache_bytes is not None:
             limits.append(options.kv_cache_bytes // (card_page + ram_page))
@@ -48,7 +57,19 @@ def plan_memory(
             spare = (room.ram - spec.weight_bytes(held[card_layers:])) // ram_page
             capped = options.kv_cache_bytes or (options.max_memory_bytes and room.card is None)
             limits.append(spare if capped else min(spare, max(spare // RAM_SHARE, pages_for(context))))
+            if options.kv_cache_bytes is None:  # the tiers come after one context, and before more pages
+                tiers = -(-((options.kv_ram_bytes or 0) + backlog) // ram_page)
+                limits.append(max(spare - tiers, pages_for(context)))
         return min(limits)
+
+    def with_tiers(card_layers: int, pages: int) -> MemoryPlan:
+        card_page, ram_page = page_bytes(card_layers)
+        left = room.ram - spec.weight_bytes(held[card_layers:]) - pages * ram_page
+        wanted = options.kv_ram_bytes
+        if wanted is None:
+            wanted = min(left // TIER_SHARE, pages * card_page)
+        ram_tier = max(min(wanted, left - backlog), 0)
+        return MemoryPlan(card_layers, pages, min(context, pages * PAGE_SIZE), ram_tier, min(backlog, left))
 
     if options.kv_cache_bytes is not None and options.kv_cache_bytes < len(held) * page_values * 4:
         raise ModelError("kv_cache_gb is too small for one page of this model. Raise it, or leave it unset.")
@@ -62,7 +83,7 @@ def plan_memory(
         for card_layers in splits:
             pages = pages_with(card_layers)
             if pages >= min(pages_for(min(context, wanted)), asked):
-                return MemoryPlan(card_layers, pages, min(context, pages * PAGE_SIZE))
+                return with_tiers(card_layers, pages)
     least_pages = pages_for(min(context, LEAST_CONTEXT)) * len(held) * page_values
     needed = spec.weight_bytes(held) + least_pages * (4 if room.card is None else width)
     raise too_large(needed, room, options)

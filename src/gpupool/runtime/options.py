@@ -1,11 +1,21 @@
 """How a model is to be loaded."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gpupool.modelspec.quantization import Quantization
 
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class DiskRoom:
+    """For the KV cache's disk tier."""
+
+    folder: Path
+    max_bytes: int
+    weights: str  # names the checkpoint's bytes
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,8 @@ class LoadOptions:
     context: int = 32768  # tokens, clamped to the model's own and to the KV pool
     max_memory_bytes: int | None = None  # cap on weights plus KV cache, on the device
     kv_cache_bytes: int | None = None
+    kv_ram_bytes: int | None = None  # for pages that leave the device. None: some beside a card, else none
+    kv_disk: DiskRoom | None = None
     cpu_offload: bool = True
     threads: int | None = None  # None: one for each core that this process may use
     max_batch: int = 64  # sequences that step together

@@ -12,6 +12,11 @@ from gpupool.runtime.scheduler import Scheduler
 from gpupool.runtime.sessions import Sessions
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import PAGE_SIZE
+from gpupool.runtime.tiers.manager import DistributedKVCacheManager
+from gpupool.runtime.tiers.moves import MOST_WANTED
+from gpupool.runtime.tiers.restorer import Restorer
+
+_RESTORE_BYTES = 64 << 20  # in a step, over all layers, so that streams go on beside a long restore
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class PagedModel:
     spec: ModelSpec
     shards: list[ModelShard]  # in layer order: one, or the card's and then those that spilled to RAM
     pages: int
+    tiers: DistributedKVCacheManager
     step_rows: int
     threads: int  # torch's own, on the thread that steps
     prefix_cache: bool
@@ -31,7 +37,9 @@ class PagedModel:
 
     def alone(self) -> PagedRunner:
         """The runner of a whole model. Closing it frees the memory."""
-        return self._runner(self.info, LocalExecutor(self.shards), self.pages, self.resources)
+        return self._runner(
+            self.info, LocalExecutor(self.shards, tiers=self.tiers), self.pages, self.resources
+        )
 
     def lead(self, executor: Executor, pages: int, max_batch: int, bounds: tuple[int, ...]) -> PagedRunner:
         """A runner within the limits of those that hold the other layers. The model outlasts it."""
@@ -46,6 +54,8 @@ class PagedModel:
 
     def _runner(self, info: RunnerInfo, executor: Executor, pages: int, resources: ExitStack) -> PagedRunner:
         cache = PagedKVCache(pages, self.prefix_cache)
-        scheduler = Scheduler(cache, info.max_batch, self.step_rows, executor.depth)
+        step_pages = _RESTORE_BYTES * len(self.layers) // (self.tiers.page_bytes * self.spec.layers)
+        restorer = Restorer(cache, self.tiers, min(max(step_pages, 1), MOST_WANTED), executor.depth)
+        scheduler = Scheduler(cache, info.max_batch, self.step_rows, executor.depth, restorer)
         sessions = Sessions(cache, self.step_rows)
         return PagedRunner(info, scheduler, sessions, executor, self.threads, resources)

@@ -14,6 +14,10 @@ from gpupool.runtime.sampler import sample, score, take_rows
 from gpupool.runtime.scheduler import Plan, Scheduler
 from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.sessions import SessionPlan, Sessions, SessionStep
+from gpupool.runtime.tiers.moves import Tier
+from gpupool.runtime.tiers.restorer import RestorePlan, Restorer
+
+_AnyPlan = Plan | SessionPlan | RestorePlan
 
 
 class PagedRunner:
@@ -31,12 +35,14 @@ class PagedRunner:
         self._scheduler = scheduler
         self._sessions = sessions
         scheduler.reclaim = sessions.evict
-        self._planners: deque[Scheduler | Sessions] = deque((scheduler, sessions))  # they take turns
+        self._restorer = scheduler.restorer
+        # They take turns.
+        self._planners: deque[Scheduler | Sessions | Restorer] = deque((scheduler, sessions, self._restorer))
         self._executor = executor
         self._threads = threads
         self._resources = resources
         self._sequences: dict[int, Sequence] = {}
-        self._in_flight: deque[Plan | SessionPlan] = deque()
+        self._in_flight: deque[_AnyPlan] = deque()
         self._failures: list[Progress] = []
 
     @property
@@ -49,8 +55,11 @@ class PagedRunner:
             pages_in_use=scheduler.cache.pages - scheduler.cache.available,
             pages_touched=scheduler.cache.touched,
             cache_hits=scheduler.cache_hits,
+            ram_hits=self._restorer.hits[Tier.RAM],
+            disk_hits=self._restorer.hits[Tier.DISK],
             cache_misses=scheduler.cache_misses,
             preemptions=scheduler.preemptions,
+            tiers=tiers.get_stats() if (tiers := self._restorer.tiers) else {},
         )
 
     @property
@@ -82,7 +91,8 @@ class PagedRunner:
         while len(self._in_flight) < self._executor.depth and (plan := self._plan()):
             try:
                 with memory_errors():
-                    self._executor.submit(plan.step, plan.hidden if isinstance(plan, SessionPlan) else None)
+                    step = self._restorer.launching(plan.step, alone=not self._in_flight)
+                    self._executor.submit(step, plan.hidden if isinstance(plan, SessionPlan) else None)
             except torch.OutOfMemoryError:
                 self._fail(plan)
                 return
@@ -94,11 +104,13 @@ class PagedRunner:
             plan = self._in_flight.popleft()
             try:
                 with memory_errors():
-                    result = self._executor.collect()
-                    if isinstance(plan, SessionPlan):
-                        progress = self._sessions.commit(plan, result)
+                    if isinstance(plan, RestorePlan):
+                        self._restorer.commit(plan, self._executor.receipt())
+                    elif isinstance(plan, SessionPlan):
+                        progress = self._sessions.commit(plan, self._executor.collect())
                     else:
-                        progress = self._commit(plan, result)
+                        progress = self._commit(plan, self._executor.collect())
+                self._restorer.collected(plan.step)
             except torch.OutOfMemoryError:
                 self._fail(plan)
         failures, self._failures = self._failures, []
@@ -108,7 +120,7 @@ class PagedRunner:
         del self._executor
         self._resources.close()
 
-    def _plan(self) -> Plan | SessionPlan | None:
+    def _plan(self) -> _AnyPlan | None:
         for _ in range(len(self._planners)):
             self._planners.rotate()
             if plan := self._planners[0].plan():
@@ -137,7 +149,7 @@ class PagedRunner:
                 self.cancel(item.id)
         return progress
 
-    def _fail(self, plan: Plan | SessionPlan) -> None:
+    def _fail(self, plan: _AnyPlan) -> None:
         """End the requests of a step that did not finish, and of those in flight, which share its pages."""
         for failed in (plan, *self._in_flight):
             for sequence in filter(self._is_live, failed.sequences if isinstance(failed, Plan) else ()):

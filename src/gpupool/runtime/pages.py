@@ -27,6 +27,12 @@ class PageTable:
             self._hashes.append(sha256(self._hashes[-1] + content.tobytes()).digest())
         return self._hashes[index + 1]
 
+    def prefix(self, pages: int) -> "PageTable":
+        """An empty table for the tokens of the first pages, under the same salt."""
+        table = PageTable(self.tokens[: pages * PAGE_SIZE], "")
+        table._hashes = self._hashes[: pages + 1]
+        return table
+
     def drop_tokens(self, length: int) -> None:
         del self.tokens[length:]
         del self._hashes[length // PAGE_SIZE + 1 :]
@@ -38,6 +44,7 @@ class PagedKVCache:
     def __init__(self, pages: int, share: bool = True) -> None:
         self.pages = pages
         self.touched = 0  # the pages below this id are all that were ever handed out
+        self.unsaved: dict[int, bytes] = {}  # the hashes of evicted pages that no step has overwritten yet
         self._share = share
         self._free = array("i", reversed(range(pages)))  # a stack, so that used memory is used again first
         self._holders = array("i", [0]) * pages
@@ -115,8 +122,10 @@ class PagedKVCache:
         self._idle.clear()
         self._by_hash.clear()
         self._hash_of.clear()
+        self.unsaved.clear()
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(page)]
+        self.unsaved[page] = self._hash_of.pop(page)
+        del self._by_hash[self.unsaved[page]]
         return page

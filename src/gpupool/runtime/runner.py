@@ -1,6 +1,6 @@
 """The interface through which an engine drives a loaded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gpupool.runtime.request import Progress, Request
@@ -31,8 +31,11 @@ class RunnerStats:
     pages_in_use: int = 0
     pages_touched: int = 0  # ever handed out: the rest take no RAM
     cache_hits: int = 0  # prompt tokens found in the prefix cache
+    ram_hits: int = 0  # of those, the ones that came back from RAM
+    disk_hits: int = 0
     cache_misses: int = 0  # prompt tokens computed
     preemptions: int = 0
+    tiers: dict[str, int] = field(default_factory=dict)  # this machine's, from their manager
 
 
 class Runner(Protocol):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from gpupool.runtime.pages import PagedKVCache, pages_for
 from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.step import PAGE_SIZE, Span, Step
+from gpupool.runtime.tiers.restorer import Restorer
 
 SCORED_ROWS = 128  # prompt positions scored in one step: each takes a whole vocabulary of logits
 BACKGROUND_SHARE = 8  # background work takes an eighth of a step at most, since an arrival waits for it
@@ -34,8 +35,17 @@ class Scheduler:
     handed on while a step that uses it is still in flight.
     """
 
-    def __init__(self, cache: PagedKVCache, max_batch: int, step_rows: int, depth: int = 1) -> None:
+    def __init__(
+        self,
+        cache: PagedKVCache,
+        max_batch: int,
+        step_rows: int,
+        depth: int = 1,
+        restorer: Restorer | None = None,
+    ) -> None:
         self.cache = cache
+        self.restorer = restorer or Restorer(cache)
+        self.restorer.streams_running = lambda: self.running > 0
         self.reclaim: Callable[[], bool] = lambda: False  # has others give up some pages, if they can
         self.cache_hits = self.cache_misses = self.preemptions = 0
         self._urgent, self._background = _Line(), _Line()
@@ -57,6 +67,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         line = self._line_of(sequence)
         (line.running if sequence in line.running else line.waiting).remove(sequence)
+        self.restorer.forget(sequence)
         self.cache.truncate(sequence.table, 0)
 
     def draft_room(self, plan: Plan) -> int:
@@ -93,6 +104,7 @@ class Scheduler:
         """Trust no page, after a step that did not finish. Every sequence is prefilled again."""
         while self.running:
             self._preempt()
+        self.restorer.abandon()
         self.cache.forget()
 
     def plan(self) -> Plan | None:
@@ -146,7 +158,7 @@ class Scheduler:
 
     def _admit(self, line: _Line) -> bool:
         """A sequence starts only when all its tokens fit, so that no prefill is begun in vain."""
-        if not line.waiting or line.waiting[0].in_flight:
+        if not line.waiting or line.waiting[0].in_flight or self.restorer.holds_up(line.waiting[0]):
             return False
         sequence = line.waiting[0]
         while (found := self._open(sequence)) is None:
@@ -155,6 +167,8 @@ class Scheduler:
             if line is self._background or not self._background.running:
                 return False
             self._preempt()
+        if self.restorer.takes(sequence, found):
+            return False
         sequence.computed = found
         if sequence.cached is None:
             prompt = len(sequence.request.prompt)
@@ -171,7 +185,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self.cache.grow(sequence.table):
-            if not self.reclaim() and self._preempt() is sequence:
+            if not (self.reclaim() or self.restorer.abandon()) and self._preempt() is sequence:
                 return False
         return True
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.modelspec.footprint import PAGE_SIZE as PAGE_SIZE
+from gpupool.runtime.tiers.moves import Moves
 
 
 class Span(NamedTuple):
@@ -36,6 +37,7 @@ class Step:
     spans: list[Span]
     tokens: list[int]  # one for each row; empty where hidden states are the input
     layers: range | None = None  # whole shards, to which a step on hidden states may keep. None: all
+    moves: Moves | None = None  # of pages, between the device and the tiers below it
 
     @cached_property
     def layout(self) -> Layout:

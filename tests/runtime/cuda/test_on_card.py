@@ -85,6 +85,26 @@ def test_every_batch_size_preempted_or_not_answers_as_the_cpu_does(tiny):
             assert (runner.stats.preemptions > 0) == (pool_bytes == 2**19)
 
 
+@pytest.mark.parametrize("limit", [None, 500_000], ids=["on the card", "spilled"])
+def test_pages_leave_the_card_and_come_back_without_waiting_for_it_to_evict(tiny, monkeypatch, limit):
+    monkeypatch.setattr("gpupool.runtime.tiers.costs.Costs.prefilled", lambda *_: None)
+    first, other = (Request(0, random_ids(81, seed), 8, logprobs=0) for seed in range(2))
+    caps = {"context": 96, "max_batch": 1, "kv_ram_bytes": 2**24, "max_memory_bytes": limit}
+    with running(tiny("llama"), device="cuda", **caps) as runner:
+        _, warm = (finish(runner, [first]) for _ in range(2))
+        runner.add(other)
+        torch.cuda.set_sync_debug_mode("default" if limit else "error")
+        try:
+            runner.launch()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        while runner.busy:
+            runner.collect()
+            runner.launch()
+        assert finish(runner, [first]) == warm
+        assert runner.stats.ram_hits == 80
+
+
 def test_the_noise_is_the_cpus(device):
     keys = [draw_key(seed, 0, 3) for seed in range(4)]
     torch.testing.assert_close(gumbel_noise(keys, 150_000, device).cpu(), gumbel_noise(keys, 150_000, CPU))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gpupool.config import DEFAULT_ENGINE_CONFIGS, ConfigError, LLMConfig
+from gpupool.config.datadir import DataDir
 from gpupool.distributed.stage import Stage
 from gpupool.engines.base import EventSink
 from gpupool.engines.generation import LLMBackend
@@ -27,7 +28,7 @@ from gpupool.protocol.rings import Ring, RingReport
 from gpupool.protocol.tasks import GenerateTask, Task
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.load import load_layers, load_runner, weight_budget
-from gpupool.runtime.options import DTypeName, LoadOptions
+from gpupool.runtime.options import DiskRoom, DTypeName, LoadOptions
 from gpupool.runtime.runner import RunnerInfo
 from gpupool.runtime.sampler import SAMPLER_VERSION
 
@@ -70,6 +71,7 @@ class LLMEngine(LLMBaseEngine):
                 kind="vision" if options.vision else "llm",
                 layers=layers,
             )
+            options = replace(options, kv_disk=self._disk_room(folder))
             core = (
                 self._build_loop(folder, options)
                 if layers is None
@@ -152,10 +154,17 @@ class LLMEngine(LLMBaseEngine):
     def get_status(self) -> dict[str, Any]:
         status = super().get_status()
         if (member := self._member) and self.loaded:
-            status |= vars(member.model.info)
+            status |= vars(member.model.info) | {"tiers": member.model.tiers.get_stats()}
         if (loop := self._taking()) and self.loaded:
             status |= vars(loop.runner.info) | vars(loop.runner.stats)
         return status
+
+    def get_cache_stats(self) -> dict[str, float]:
+        """Also the hits of each tier, in tokens, and what this machine's tiers hold."""
+        status, stats = self.get_status(), super().get_cache_stats()
+        ram, disk = status.get("ram_hits", 0), status.get("disk_hits", 0)
+        hits = {"device_hits": max(stats["hits"] - ram - disk, 0), "ram_hits": ram, "disk_hits": disk}
+        return stats | hits | dict(status.get("tiers", {}))
 
     def supports_prefix_caching(self) -> bool:
         return self._loop is None or self._loop.runner.info.paged
@@ -178,10 +187,19 @@ class LLMEngine(LLMBaseEngine):
             context=keys.context,
             max_memory_bytes=gigabytes(keys.max_memory_gb),
             kv_cache_bytes=gigabytes(keys.kv_cache_gb),
+            kv_ram_bytes=gigabytes(keys.kv_ram_gb),
             cpu_offload=keys.enable_cpu_offload,
             threads=keys.threads,
             trust_remote_code=keys.trust_remote_code,
         )
+
+    def _disk_room(self, folder: Path) -> DiskRoom | None:
+        """The admin's models share one folder, since the owner gave one figure for however many they are."""
+        keys = self._keys
+        if not (room := gigabytes(keys.kv_disk_gb)):
+            return None
+        name = "pool" if keys.pool_model else hashlib.sha256(ascii(self._name).encode()).hexdigest()[:16]
+        return DiskRoom(DataDir(keys.storage_ledger).kv_cache / name, room, weights_id(folder))
 
     def _build_loop(self, folder: Path, options: LoadOptions) -> StepLoop:
         text_model = self._read_text(folder)
