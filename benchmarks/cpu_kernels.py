@@ -18,10 +18,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from gpupool.modelspec.quantization import GRIDS, OUTPUT_GRID, Grid
 from gpupool.runtime.cpu.library import load_kernels
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaShape
+from gpupool.runtime.quantize import quantize
+from gpupool.runtime.quantized import Weight
 from gpupool.runtime.step import PAGE_SIZE, Span, Step
 
 LAYERS, VOCABULARY, PAGES = range(30), 49152, 512
@@ -68,12 +71,14 @@ CASES = [
 @dataclass
 class RandomWeights:
     dtype: torch.dtype
+    grid: Grid | None = None
     shape: LlamaShape = SHAPE
 
-    def _matrix(self, outputs: int, inputs: int) -> torch.Tensor:
-        return torch.empty(outputs, inputs).uniform_(-0.05, 0.05).to(self.dtype)
+    def _matrix(self, outputs: int, inputs: int, grid: Grid | None = None) -> Weight:
+        matrix = torch.empty(outputs, inputs).uniform_(-0.05, 0.05).to(self.dtype)
+        return quantize(matrix, grid or self.grid, matrix.device) if self.grid else matrix
 
-    def layer(self, index: int) -> LlamaLayer[torch.Tensor]:
+    def layer(self, index: int) -> LlamaLayer[Weight]:
         hidden, intermediate = SHAPE.hidden, SHAPE.intermediate
         return LlamaLayer(
             attention_norm=torch.ones(hidden),
@@ -89,8 +94,8 @@ class RandomWeights:
             down=self._matrix(hidden, intermediate),
         )
 
-    def embedding(self) -> torch.Tensor:
-        return self._matrix(VOCABULARY, SHAPE.hidden)
+    def embedding(self) -> Weight:
+        return self._matrix(VOCABULARY, SHAPE.hidden, OUTPUT_GRID)
 
     def final_norm(self) -> torch.Tensor:
         return torch.ones(SHAPE.hidden)
@@ -124,6 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--quantization", choices=GRIDS)
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each case")
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
     options = parser.parse_args()
@@ -132,11 +138,11 @@ def main() -> None:
 
     size = (LAYER_WEIGHTS + OUTPUT_WEIGHTS) * dtype.itemsize
     floor = read_time(size, options.threads, options.seconds)
-    print(f"{size / 1e6:.0f} MB of {options.dtype} weights, {options.threads} threads")
+    print(f"{size / 1e6:.0f} MB of weights as {options.dtype}, {options.threads} threads")
     print(f"Reading as much with numpy: {floor * 1e3:.1f} ms, {size / floor / 1e9:.1f} GB/s\n")
 
     with closing(load_kernels(options.threads)) as kernels:
-        shard = CpuLlama(kernels, RandomWeights(dtype), LAYERS)
+        shard = CpuLlama(kernels, RandomWeights(dtype, GRIDS.get(options.quantization)), LAYERS)
         pool = KVCachePool(LAYERS, PAGES, SHAPE.kv_heads, SHAPE.head_dim, torch.float32, shard.device)
         for layer in LAYERS:
             pool[layer].uniform_(-1, 1)

@@ -1,3 +1,4 @@
+from array import array
 from statistics import median
 
 import pytest
@@ -9,6 +10,7 @@ from gpupool.runtime.device import CPU
 from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.quantize import quantize
 from gpupool.runtime.request import Request
+from gpupool.runtime.step import Span, Step
 from tests.runtime.tiny import (
     LAYERS,
     VARIANTS,
@@ -57,6 +59,22 @@ def test_a_quantised_model_stays_near_the_original_and_splits_exactly(tiny, load
 
 
 @pytest.mark.parametrize("name", GRIDS)
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "gpt2"])
+def test_the_kernels_agree_with_torch_on_the_same_codes(tiny, loader_of, variant, name):
+    shards = [loader_of(tiny(variant), tuned, name).load(range(LAYERS), CPU, 16) for tuned in (True, False)]
+    assert [shard.kernels for shard in shards] == ["tuned", "plain"]
+    tuned, plain = (torch.cat(logits_through(LocalExecutor([shard]), FIRST, SECOND)) for shard in shards)
+    assert relative_error(tuned, plain) < 1e-3
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_chunks_and_neighbours_change_no_bit(tiny, loader_of, name):
+    executor = LocalExecutor([loader_of(tiny("qwen3"), quantization=name).load(range(LAYERS), CPU, 16)])
+    executor.submit(Step([Span(0, len(FIRST), array("i", range(3)), len(FIRST))], FIRST))
+    assert torch.equal(executor.collect(), logits_through(executor, FIRST, SECOND)[0])
+
+
+@pytest.mark.parametrize("name", GRIDS)
 def test_the_planned_size_is_the_size_held(tmp_path, weights_of, name):
     weights = weights_of(save_tiny(tmp_path, "llama", {"hidden_size": 128, "intermediate_size": 256}), name)
     held = 2 * 128 * 4  # the norms
@@ -83,7 +101,7 @@ def test_the_planned_size_is_the_size_held(tmp_path, weights_of, name):
 def test_a_packed_checkpoint_answers_as_its_weights_do(tmp_path, variant, stated):
     plain = save_tiny(tmp_path / "plain", *VARIANTS[variant])
     with running(save_packed(tmp_path / "packed", plain, stated)) as runner:
-        assert runner.info.quantization == stated["quant_method"]
+        assert (runner.info.quantization, runner.info.kernels) == (stated["quant_method"], "tuned")
         assert answers(runner, [Request(0, FIRST, 12)]) == [greedy(reference(plain), FIRST, 12)]
 
 

@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import cast
 
 import torch
 
@@ -13,7 +12,6 @@ from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.device import CPU, compute_dtype, return_memory
 from gpupool.runtime.kv_pool import KVCachePool
-from gpupool.runtime.llama import LlamaWeights
 from gpupool.runtime.llama_weights import LlamaReader, is_llama_shaped
 from gpupool.runtime.self_check import PAGES, check_shard
 from gpupool.runtime.shard import ModelShard
@@ -39,7 +37,7 @@ class ShardedModelLoader:
         shard: ModelShard
         if self._tuned and device == CPU and (kernels := self._cpu_kernels):
             if is_llama_shaped(weights):
-                shard = CpuLlama(kernels, cast("LlamaWeights[torch.Tensor]", LlamaReader(weights)), layers)
+                shard = CpuLlama(kernels, LlamaReader(weights), layers)
             else:
                 shard = StockShard(weights, layers, device, matrix=partial(PackedLinear, kernels))
         elif self._tuned and device.type == "cuda" and self._card_kernels_work(layers[-1:], device):
@@ -84,9 +82,6 @@ class ShardedModelLoader:
 
     @cached_property
     def _cpu_kernels(self) -> CpuKernels | None:
-        if self._weights.quantization:
-            log.warning("%s The CPU kernels do not take quantised weights.", SLOWER)
-            return None
         try:
             kernels = load_kernels(self._threads)
         except KernelsUnavailable as error:

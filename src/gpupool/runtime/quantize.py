@@ -6,13 +6,16 @@ from torch.nn.functional import pad
 from gpupool.modelspec.quantization import Grid
 from gpupool.runtime.quantized import Quantized, Weight, join
 
-PIECE = 2**23  # weights worked on at a time
+# Weights worked on at a time. A CPU's stay in its cache; a card's make each launch count.
+CPU_PIECE = 2**16
+CARD_PIECE = 2**23
 REFITS = 3
 
 
 def quantize(matrix: torch.Tensor, grid: Grid, device: torch.device) -> Weight:
     """Every device gives the same codes: each step is one rounded operation, and sums are in float64."""
-    pieces = matrix.split(max(PIECE // matrix.shape[1], 1))
+    size = CPU_PIECE if device.type == "cpu" else CARD_PIECE
+    pieces = matrix.split(max(size // matrix.shape[1], 1))
     return join([_quantize(piece.to(device), grid) for piece in pieces])
 
 

@@ -92,11 +92,10 @@ def join(parts: Sequence[Weight]) -> Weight:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if all(isinstance(part, torch.Tensor) for part in parts):
+    check_alike(parts)
+    if isinstance(first, torch.Tensor):
         return torch.cat(cast("list[torch.Tensor]", parts))
-    alike = [part for part in parts if isinstance(part, Quantized) and _same_columns(part, first)]
-    if len(alike) < len(parts):
-        raise ModelError("Matrices that share an input are quantised differently. Choose another checkpoint.")
+    alike = cast("list[Quantized]", parts)
     offsets = [part.offsets for part in alike if part.offsets is not None]
     return replace(
         alike[0],
@@ -106,8 +105,16 @@ def join(parts: Sequence[Weight]) -> Weight:
     )
 
 
-def _same_columns(part: Quantized, first: Weight) -> bool:
-    if not isinstance(first, Quantized) or part.group != first.group:
+def check_alike(parts: Sequence[Weight]) -> None:
+    """Matrices that take the same input are multiplied as one."""
+    if not all(_same_columns(part, parts[0]) for part in parts[1:]):
+        raise ModelError("Matrices that share an input are quantised differently. Choose another checkpoint.")
+
+
+def _same_columns(part: Weight, first: Weight) -> bool:
+    if isinstance(part, torch.Tensor) or isinstance(first, torch.Tensor):
+        return isinstance(part, torch.Tensor) and isinstance(first, torch.Tensor)
+    if (part.bits, part.group) != (first.bits, first.group):
         return False
     if part.order is None or first.order is None:
         return part.order is first.order

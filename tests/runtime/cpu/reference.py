@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import linear, silu
@@ -10,6 +11,7 @@ from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaShape
+from gpupool.runtime.quantized import Quantized
 from gpupool.runtime.step import PAGE_SIZE, Span, Step
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -159,3 +161,29 @@ def check_widening(kernels, dtype):
     layer = PackedLinear(kernels, weight, None)
     for widened in (layer(torch.ones(1)), layer.rows(torch.arange(2**16))[:, 0]):
         torch.testing.assert_close(widened, weight[:, 0].float(), rtol=0, atol=0, equal_nan=True)
+
+
+def random_codes(bits, group, outputs, inputs, dtype=torch.bfloat16, shuffled=False, seed=0):
+    """A quantised matrix, and its exact weights in float64."""
+    generator = torch.Generator().manual_seed(seed)
+    middle, groups = 2 ** (bits - 1), -(-inputs // group)
+    levels = torch.randint(-middle, middle, (outputs, inputs), generator=generator, dtype=torch.int8)
+    scales, offsets = (torch.randn(2, outputs, groups, generator=generator) / middle / inputs**0.5).to(dtype)
+    group_of = torch.arange(inputs) // group
+    exact = levels * scales.double()[:, group_of] + (offsets.double()[:, group_of] if bits == 4 else 0)
+    weight = Quantized.pack(bits, group, levels, scales, offsets if bits == 4 else None)
+    if not shuffled:
+        return weight, exact
+    order = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
+    return replace(weight, order=order), exact[:, order.argsort()]
+
+
+def check_quantized(kernels, weight, exact):
+    """Products are right to the 16 bits of their inputs, rows come back, and batching changes no bit."""
+    outputs, inputs = exact.shape
+    layer, x = PackedLinear(kernels, weight, noise(outputs)), noise(53, inputs)
+    whole = layer(x)
+    assert_near(whole, linear(x.double(), exact, noise(outputs).double()), 2e-4)
+    assert_near(layer.rows(torch.arange(outputs)), exact, 1e-6)
+    for rows in [*range(10), 49]:
+        assert torch.equal(layer(x[3 : 3 + rows]), whole[3 : 3 + rows])

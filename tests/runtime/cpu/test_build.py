@@ -14,7 +14,14 @@ import torch
 from gpupool.runtime.cpu import build
 from gpupool.runtime.cpu.build import ZIG, cached_library, compile_library
 from gpupool.runtime.cpu.library import CpuKernels, KernelsUnavailable, load_kernels
-from tests.runtime.cpu.reference import DTYPES, RandomWeights, check_block, check_widening
+from tests.runtime.cpu.reference import (
+    DTYPES,
+    RandomWeights,
+    check_block,
+    check_quantized,
+    check_widening,
+    random_codes,
+)
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses shell scripts as compilers")
 
@@ -55,6 +62,9 @@ def check_library(library):
             check_block(kernels, RandomWeights(dtype, head_dim=70, extras=True))
         for dtype in (torch.bfloat16, torch.float16):
             check_widening(kernels, dtype)
+        for dtype in DTYPES:
+            check_quantized(kernels, *random_codes(8, 64, 37, 150, dtype))
+            check_quantized(kernels, *random_codes(4, 32, 37, 150, dtype, shuffled=True))
 
 
 def test_library_is_built_once_and_again_when_a_source_changes(tiny_sources, cache):
@@ -75,8 +85,12 @@ def test_same_compiler_on_another_processor_gets_its_own_library(tiny_sources, t
     assert cached_library() != here
 
 
-def test_processes_may_build_at_once(cache):
-    code = "import ctypes, gpupool.runtime.cpu.build as b; ctypes.CDLL(str(b.cached_library())).gp_team_run"
+def test_processes_may_build_at_once(tiny_sources, cache):
+    (tiny_sources / "kernel.h").write_text('__attribute__((visibility("default"))) int answer = 1;\n')
+    code = (
+        f"import ctypes, gpupool.runtime.cpu.build as b; b.SOURCES = b.Path({str(tiny_sources)!r}); "
+        "ctypes.c_int.in_dll(ctypes.CDLL(str(b.cached_library())), 'answer')"
+    )
     builders = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
     assert [builder.wait() for builder in builders] == [0, 0, 0]
     assert len(list(cache.iterdir())) == 1
@@ -120,8 +134,11 @@ def test_zig_stands_in_for_a_broken_system_compiler(zig, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("cc"), reason="needs cc on x86-64")
-def test_plain_sse2_build_runs(monkeypatch):
-    monkeypatch.setenv("CC", "cc -march=x86-64")
+@pytest.mark.parametrize("processor", ["x86-64", "haswell"], ids=["sse2", "avx2"])
+def test_builds_for_narrower_vectors_run(monkeypatch, processor):
+    if processor == "haswell" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the other tests run this processor's widest vectors")
+    monkeypatch.setenv("CC", f"cc -march={processor}")
     check_library(cached_library())
 
 
@@ -129,7 +146,7 @@ def test_plain_sse2_build_runs(monkeypatch):
     ("target", "processor", "system", "magic"),
     [
         ("x86_64-windows-gnu", "x86_64_v3", "win32", b"MZ"),
-        ("x86_64-linux-gnu", "x86_64_v4", "linux", b"\x7fELF"),
+        ("x86_64-linux-gnu", "cascadelake", "linux", b"\x7fELF"),
         ("aarch64-linux-gnu", "generic", "linux", b"\x7fELF"),
         ("aarch64-macos", "apple_m1", "darwin", b"\xcf\xfa\xed\xfe"),
     ],

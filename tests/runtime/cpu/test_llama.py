@@ -2,10 +2,12 @@
 
 from array import array
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 
+from gpupool.errors import ModelError
 from gpupool.runtime.cpu.library import load_kernels
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.kv_pool import KVCachePool
@@ -97,6 +99,20 @@ def test_no_rows_give_no_logits(kernels):
 def test_step_that_would_stray_in_memory_is_refused(kernels, page, tokens, hidden, message):
     with pytest.raises((IndexError, ValueError), match=message):
         make_shard(kernels, RandomWeights()).forward(Step([Span(0, 2, array("i", [page]))], tokens), hidden)
+
+
+def test_span_with_too_few_pages_does_not_write_to_its_neighbours(kernels):
+    step = Step([Span(15, 2, array("i", [0])), Span(0, 1, array("i", [1]))], [1, 2, 3])
+    with pytest.raises(IndexError, match="fewer pages"):
+        make_shard(kernels, RandomWeights()).forward(step)
+
+
+@pytest.mark.parametrize("fault", [{"frequencies": torch.ones(2)}, {"kv_heads": 4}], ids=["rope", "heads"])
+def test_shape_that_would_stray_in_memory_is_refused(kernels, fault):
+    weights = RandomWeights()
+    weights.shape = replace(weights.shape, **fault)
+    with pytest.raises(ModelError, match="does not fit this family"):
+        CpuLlama(kernels, weights, LAYERS)
 
 
 def test_pool_of_another_dtype_is_refused(kernels):

@@ -25,10 +25,10 @@ class Arena:
         piece, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return piece
 
-    def keep(self, vector: torch.Tensor) -> torch.Tensor:
-        """A float32 copy. The original, left on the heap, would pin the freed matrices around it."""
-        kept = self.take(4 * len(vector)).view(torch.float32)
-        kept.numpy()[:] = vector.detach().float().numpy()
+    def keep(self, vector: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """A copy. The original, left on the heap, would pin the freed matrices around it."""
+        kept = self.take(dtype.itemsize * len(vector)).view(dtype)
+        kept.numpy()[:] = vector.detach().to(dtype).numpy()
         return kept
 
 

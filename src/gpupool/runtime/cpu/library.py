@@ -22,6 +22,7 @@ _SIGNATURES = {
     "gp_team_close": (None, [c_void_p]),
     "gp_team_run": (None, [c_void_p, c_void_p, c_void_p]),
     "gp_matrix_bytes": (c_int64, [c_void_p]),
+    "gp_rounded_bytes": (c_int64, [c_void_p]),
     "gp_attention_floats": (c_int64, [c_int64, c_int64]),
 }
 

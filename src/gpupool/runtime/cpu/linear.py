@@ -4,14 +4,15 @@ import torch
 from torch import nn
 
 from gpupool.runtime.cpu.library import CpuKernels, Program
-from gpupool.runtime.cpu.matrix import checked_rows, checked_tokens, floats, pack
-from gpupool.runtime.cpu.structs import Batch, Lookup, Product
+from gpupool.runtime.cpu.matrix import Products, checked_rows, checked_tokens, floats, pack
+from gpupool.runtime.cpu.structs import Batch, Lookup
+from gpupool.runtime.quantized import Weight
 
 
 class PackedLinear(nn.Module):
     """Stands in for `nn.Linear` at inference, in float32. It copies `weight`, [outputs, inputs]."""
 
-    def __init__(self, kernels: CpuKernels, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(self, kernels: CpuKernels, weight: Weight, bias: torch.Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         if bias is not None and bias.shape != (self.out_features,):
@@ -24,8 +25,8 @@ class PackedLinear(nn.Module):
         """Float32 [..., inputs] to [..., outputs]."""
         rows = checked_rows(x, self.in_features)
         out = floats(*x.shape[:-1], self.out_features)
-        product = Product(matrix=self._matrix, bias=self._bias, x=rows, out=out)
-        self._kernels.run(Program(self._kernels, [product]), Batch(rows=len(rows)))
+        stages = Products(self._kernels, len(rows)).stages(self._matrix, rows, out, self._bias)
+        self._kernels.run(Program(self._kernels, stages), Batch(rows=len(rows)))
         return out
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from gpupool.errors import ModelError
 from gpupool.runtime.cpu.library import CpuKernels, Program
-from gpupool.runtime.cpu.matrix import checked_rows, checked_tokens, floats, pack
+from gpupool.runtime.cpu.matrix import Products, checked_rows, checked_tokens, floats, pack
 from gpupool.runtime.cpu.structs import (
     Angles,
     Attention,
@@ -15,12 +16,12 @@ from gpupool.runtime.cpu.structs import (
     Matrix,
     Norm,
     Pages,
-    Product,
     Rope,
     Stage,
 )
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama import LlamaLayer, LlamaShape, LlamaWeights
+from gpupool.runtime.quantized import Weight
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import PAGE_SIZE, Step
 
@@ -30,7 +31,7 @@ _USUAL_ROWS = 512  # a larger step gets buffers of its own, which are freed afte
 class _Layer:
     """A `LlamaLayer`, packed."""
 
-    def __init__(self, kernels: CpuKernels, layer: LlamaLayer[torch.Tensor]) -> None:
+    def __init__(self, kernels: CpuKernels, layer: LlamaLayer[Weight]) -> None:
         keep = kernels.arena.keep
         self.window = layer.window or 0
         self.attention_norm, self.mlp_norm = keep(layer.attention_norm), keep(layer.mlp_norm)
@@ -60,12 +61,17 @@ class _Plan(NamedTuple):
 class CpuLlama(ModelShard):
     """Runs a step in one native call. Its buffers serve one step at a time."""
 
-    def __init__(self, kernels: CpuKernels, weights: LlamaWeights[torch.Tensor], layers: range) -> None:
+    def __init__(self, kernels: CpuKernels, weights: LlamaWeights[Weight], layers: range) -> None:
         self.layers = layers
         self.device = torch.device("cpu")
         self.kernels = "tuned"
         self._kernels = kernels
-        self._shape = weights.shape
+        self._shape = shape = weights.shape
+        if 2 * len(shape.frequencies) != shape.head_dim or shape.heads % shape.kv_heads:
+            raise ModelError(
+                "config.json does not fit this family: rope must turn whole heads, and the KV heads must "
+                "divide the heads. Use the config that came with these weights."
+            )
         # The largest matrices go first, so that their unpacked copies are gone before memory fills.
         self._head = _pack_head(kernels, weights) if layers.start == 0 else None
         self._layers = {index: _Layer(kernels, weights.layer(index)) for index in layers}
@@ -79,6 +85,8 @@ class CpuLlama(ModelShard):
         self._usual = self._plan(_USUAL_ROWS)
 
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
+        if any(span.start + span.length > PAGE_SIZE * len(span.pages) for span in step.spans):
+            raise IndexError("A span of the step has fewer pages than its positions need.")
         positions, slots, spans, pages = step.layout
         rows = len(positions)
         if pages.min() < 0 or pages.max() >= self.pool.pages or positions.min() < 0:
@@ -115,7 +123,7 @@ class CpuLlama(ModelShard):
         normed, logits = floats(*hidden.shape), floats(len(hidden), head.output.outputs)
         stages = [
             Norm(weight=head.norm, x=hidden, out=normed, size=shape.hidden, eps=shape.eps),
-            Product(matrix=head.output, x=normed, out=logits),
+            *Products(self._kernels, len(hidden)).stages(head.output, normed, logits),
         ]
         self._kernels.run(Program(self._kernels, stages), Batch(rows=len(hidden)))
         return logits
@@ -140,6 +148,7 @@ class _Buffers:
     def __init__(self, kernels: CpuKernels, shape: LlamaShape, rows: int) -> None:
         self._shape = shape
         self._threads = kernels.threads
+        self._product = Products(kernels, rows).stages
         self.hidden = floats(rows, shape.hidden)
         self._normed = floats(rows, shape.hidden)
         self._turns = floats(rows, shape.head_dim)
@@ -172,7 +181,7 @@ class _Buffers:
         ]
         return [
             Norm(weight=layer.attention_norm, x=hidden, out=normed, size=shape.hidden, eps=shape.eps),
-            Product(matrix=layer.qkv, bias=layer.qkv_bias, x=normed, out=qkv),
+            *self._product(layer.qkv, normed, qkv, layer.qkv_bias),
             Rope(
                 pages=pages,
                 qkv=qkv,
@@ -183,14 +192,14 @@ class _Buffers:
                 eps=shape.eps,
             ),
             *attention,
-            Product(matrix=layer.out, x=self._attended, out=hidden, accumulate=True),
+            *self._product(layer.out, self._attended, hidden, accumulate=True),
             Norm(weight=layer.mlp_norm, x=hidden, out=normed, size=shape.hidden, eps=shape.eps),
-            Product(matrix=layer.gate_up, x=normed, out=self._gated),
-            Product(matrix=layer.down, x=self._gated, out=hidden, accumulate=True),
+            *self._product(layer.gate_up, normed, self._gated),
+            *self._product(layer.down, self._gated, hidden, accumulate=True),
         ]
 
 
-def _pack_head(kernels: CpuKernels, weights: LlamaWeights[torch.Tensor]) -> _Head:
+def _pack_head(kernels: CpuKernels, weights: LlamaWeights[Weight]) -> _Head:
     embedding = pack(kernels, weights.embedding())
     output = weights.output()
     norm = kernels.arena.keep(weights.final_norm())

@@ -40,7 +40,14 @@ class Matrix(Struct):
         ("outputs", c_int64),
         ("inputs", c_int64),
         ("gated", c_int64),
+        ("bits", c_int64),
+        ("group", c_int64),
+        ("order", c_void_p),
     )
+
+
+class Unpacked(Struct):
+    _fields_ = (("weights", c_void_p), ("scales", c_void_p), ("offsets", c_void_p), ("columns", c_int64))
 
 
 class Pages(Struct):
@@ -55,12 +62,17 @@ class Stage(Struct):
 
 class Pack(Stage):
     kernel = "gp_pack"
-    _fields_ = (("matrix", Matrix), ("weight", c_void_p), ("up", c_void_p))
+    _fields_ = (("matrix", Matrix), ("weight", Unpacked), ("up", Unpacked))
 
 
 class Lookup(Stage):
     kernel = "gp_lookup"
     _fields_ = (("matrix", Matrix), ("out", c_void_p))
+
+
+class Round(Stage):
+    kernel = "gp_round"
+    _fields_ = (("matrix", Matrix), ("x", c_void_p), ("out", c_void_p))
 
 
 class Product(Stage):

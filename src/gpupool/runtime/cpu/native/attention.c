@@ -25,16 +25,16 @@ EXPORT i64 gp_attention_floats(i64 head_dim, i64 threads) {
     return threads * thread_floats(head_dim) + SPREAD_FLOATS;
 }
 
-INLINE i64 group_size(const Attention *attention) { return attention->heads / attention->pages.kv_heads; }
-
-INLINE i64 span_bundles(const Attention *attention, const Span *span) {
-    return ceil_div(span->length * group_size(attention), BUNDLE);
+INLINE i64 group_size(const Attention *attention) {
+    return floor_div(attention->heads, attention->pages.kv_heads);
 }
+
+INLINE i64 span_bundles(const Span *span, i64 group) { return ceil_div(span->length * group, BUNDLE); }
 
 static i64 count_bundles(const void *arguments, const Batch *batch) {
     const Attention *attention = arguments;
-    i64 bundles = 0;
-    for (i64 i = 0; i < batch->span_count; i++) bundles += span_bundles(attention, &batch->spans[i]);
+    i64 bundles = 0, group = group_size(attention);
+    for (i64 i = 0; i < batch->span_count; i++) bundles += span_bundles(&batch->spans[i], group);
     return bundles * attention->pages.kv_heads;
 }
 
@@ -54,7 +54,7 @@ static i64 find_bundle(const Attention *attention, const Batch *batch, i64 item,
     i64 per_head = count_bundles(attention, batch) / attention->pages.kv_heads;
     i64 index = per_head - 1 - item % per_head;  // late positions cost most, so they go first
     const Span *span = batch->spans;
-    for (; index >= span_bundles(attention, span); span++) index -= span_bundles(attention, span);
+    for (; index >= span_bundles(span, group); span++) index -= span_bundles(span, group);
 
     bundle->pages = &attention->pages;
     bundle->page_ids = batch->pages + span->first_page;
@@ -63,7 +63,7 @@ static i64 find_bundle(const Attention *attention, const Batch *batch, i64 item,
     bundle->scores = attention->scratch + thread * thread_floats(size);
     bundle->queries = bundle->scores + BUNDLE * (SEGMENT + 2 * partial_floats(size));
     for (i64 q = 0; q < bundle->count; q++) {
-        bundle->to[q] = span->start + (index * BUNDLE + q) / group + 1;
+        bundle->to[q] = span->start + floor_div(index * BUNDLE + q, group) + 1;
         bundle->from[q] = attention->window ? max(0, bundle->to[q] - attention->window) : 0;
     }
     return span->first_row * group + index * BUNDLE;
@@ -71,17 +71,17 @@ static i64 find_bundle(const Attention *attention, const Batch *batch, i64 item,
 
 // Where a query's head is, in floats, among rows of `heads` heads.
 INLINE i64 head_offset(const Attention *attention, const Bundle *bundle, i64 query, i64 heads) {
-    i64 group = group_size(attention);
-    return (query / group * heads + bundle->kv_head * group + query % group) * attention->pages.head_dim;
+    i64 group = group_size(attention), row = floor_div(query, group);
+    return (row * heads + bundle->kv_head * group + query - row * group) * attention->pages.head_dim;
 }
 
 static void gather_queries(const Attention *attention, const Bundle *bundle, i64 first) {
     i64 size = attention->pages.head_dim, heads = attention->heads + 2 * attention->pages.kv_heads;
-    float scale = 1 / __builtin_sqrtf(size);
+    float scale = 1.44269504f / __builtin_sqrtf(size);
     for (i64 q = 0; q < bundle->count; q++) {
         const float *query = attention->qkv + head_offset(attention, bundle, first + q, heads);
-        for (i64 i = 0; i < size; i += LANES)
-            store_some(bundle->queries + q * size + i, load_some(query + i, size - i) * scale, size - i);
+        float *to = bundle->queries + (q - q % TILE_QUERIES) * size + q % TILE_QUERIES;
+        for (i64 i = 0; i < size; i++) to[i * TILE_QUERIES] = query[i] * scale;
     }
 }
 
@@ -115,7 +115,7 @@ static void merge(float *merged, float *partial, i64 size, int is_first) {
     }
     Weights *all = weights_of(merged, size), *part = weights_of(partial, size);
     float rise = part->peak - all->peak;
-    vec fade = exp_negative(splat(-__builtin_fabsf(rise)));
+    vec fade = exp2_negative(splat(-__builtin_fabsf(rise)));
     vec old = rise > 0 ? fade : splat(1), new = rise > 0 ? splat(1) : fade;
     for (i64 i = 0; i < size; i += LANES)
         store(merged + i, mul_add(load(merged + i), old, load(partial + i) * new));

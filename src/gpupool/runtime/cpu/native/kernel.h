@@ -41,6 +41,8 @@ typedef struct {
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+// For counts, which fit in 32 bits. Many processors take three times as long to divide 64.
+INLINE i64 floor_div(i64 a, i64 b) { return (uint32_t)a / (uint32_t)b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return floor_div(a + b - 1, b); }
 
 static i64 count_rows(const void *arguments, const Batch *batch) { return batch->rows; }

@@ -8,6 +8,7 @@
 #include "norm.c"
 #include "product.c"
 #include "rope.c"
+#include "rounded.c"
 #include "threads.c"
 
 #ifdef _WIN32

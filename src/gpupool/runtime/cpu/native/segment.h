@@ -29,7 +29,7 @@ typedef struct {
     const int32_t *page_ids;
     i64 kv_head, count;
     int32_t from[BUNDLE], to[BUNDLE];  // each sees the positions in [from, to)
-    float *queries;                    // [count, head size], already scaled
+    float *queries;                    // [tiles, head size, TILE_QUERIES], scaled so that a weight is 2^score
     float *scores;                     // [count, SEGMENT]
 } Bundle;
 
@@ -37,6 +37,9 @@ typedef struct {
 typedef struct {
     const Bundle *bundle;
     i64 first, from, to;
+    // A bundle's patches each fetch a part of every page that comes next, so that memory is busy throughout.
+    i64 ahead_start;  // floats into a page
+    i64 ahead_step;   // floats, for each cache line that the patch reads
 } Patch;
 
 // Few queries take more vectors at a time, so that there are always enough sums under way.
@@ -44,6 +47,15 @@ INLINE int tile_vectors(int count) { return count * 5 < REGISTERS ? 4 : 2; }
 
 INLINE const float *keys_at(const Bundle *bundle, i64 page) {
     return page_keys(bundle->pages, bundle->page_ids[page], bundle->kv_head);
+}
+
+INLINE const float *values_at(const Bundle *bundle, i64 page) {
+    return page_values(bundle->pages, bundle->page_ids[page], bundle->kv_head);
+}
+
+// The page one segment further on, or else the last that the bundle sees.
+INLINE i64 page_ahead(const Bundle *bundle, i64 page) {
+    return min(page + SEGMENT / PAGE_SIZE, (bundle->to[bundle->count - 1] - 1) / PAGE_SIZE);
 }
 
 // sums[q][v] += factors[q * stride] * (the vector at from[v]), with each loaded once and no register spilled.
@@ -71,59 +83,68 @@ INLINE void clear(int count, int vectors, vec sums[][4]) {
     }
 }
 
-// Meanwhile it fetches the values of the same pages.
+// Meanwhile it fetches values: a patch that is alone its own, and others their parts of the next segment's.
 INLINE void score_patch(int count, const Patch *patch) {
     const Bundle *bundle = patch->bundle;
     const int vectors = tile_vectors(count), width = vectors * LANES;
     const i64 size = bundle->pages->head_dim, last_page = (patch->to - 1) / PAGE_SIZE;
-    const i64 to_values = page_values(bundle->pages, 0, 0) - page_keys(bundle->pages, 0, 0);
+    const i64 step = patch->ahead_step;
     const float *queries = bundle->queries + patch->first * size;
     for (i64 position = patch->from / width * width; position < patch->to; position += width) {
-        const float *keys[4], *from[4];
+        const float *keys[4], *ahead[4], *from[4];
         UNROLL for (int v = 0; v < vectors; v++) {
             // A page outside the patch may not exist. Another stands in, for scores that nothing reads.
             uint64_t at = position + v * LANES;
-            if (v % PAGE_VECTORS) keys[v] = keys[v - 1] + LANES;
-            else keys[v] = keys_at(bundle, min(max(at, patch->from) / PAGE_SIZE, last_page)) + at % PAGE_SIZE;
+            i64 page = min(max(at, patch->from) / PAGE_SIZE, last_page);
+            keys[v] = v % PAGE_VECTORS ? keys[v - 1] + LANES : keys_at(bundle, page) + at % PAGE_SIZE;
+            if (step < PAGE_SIZE) page = page_ahead(bundle, page);
+            ahead[v] = values_at(bundle, page) + patch->ahead_start;
         }
         vec sums[TILE_QUERIES][4];
         clear(count, vectors, sums);
         for (i64 i = 0; i < size; i++) {
             UNROLL for (int v = 0; v < vectors; v++) {
                 from[v] = keys[v] + i * PAGE_SIZE;
-                if (v % PAGE_VECTORS == 0) __builtin_prefetch(from[v] + to_values);
+                if (v % PAGE_VECTORS == 0) __builtin_prefetch(ahead[v] + i * step);
             }
-            add_outer(count, vectors, queries + i, size, from, LANES, sums);
+            add_outer(count, vectors, queries + i * TILE_QUERIES, 1, from, LANES, sums);
         }
         float *scores = bundle->scores + patch->first * SEGMENT + position % SEGMENT;
         UNROLL for (int q = 0; q < count; q++) {
-            UNROLL for (int v = 0; v < vectors; v++) store(scores + q * SEGMENT + v * LANES, sums[q][v]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                store(scores + q * SEGMENT + v * LANES, in_register(sums[q][v]));
         }
     }
 }
 
-// Turns one query's scores into weights, in place.
-static Weights soften(const Patch *patch, i64 query) {
+// Turns scores into weights, in place. Each pass takes all the queries, so that their sums overlap in time.
+OUTLINE void soften(const Patch *patch, i64 count, float *partials) {
     const Bundle *bundle = patch->bundle;
-    const int32_t start = patch->from / SEGMENT * SEGMENT;
-    const int32_t first = (patch->from - start) / LANES * LANES, end = patch->to - start;
-    const int32_t from = bundle->from[query] - start, to = bundle->to[query] - start;
-    float *scores = bundle->scores + query * SEGMENT;
-    vec peaks = splat(MINUS_INFINITY), totals = {0};
-    for (int32_t i = first; i < end; i += LANES) {
-        if (i < from || i + LANES > to) {
-            ivec seen = (lane_numbers() + i >= from) & (lane_numbers() + i < to);
-            store(scores + i, choose(seen, load(scores + i), splat(MINUS_INFINITY)));
+    const i64 size = bundle->pages->head_dim, start = patch->from / SEGMENT * SEGMENT;
+    const i64 first = (patch->from - start) / LANES * LANES, end = padded(patch->to - start);
+    for (i64 query = patch->first; query < patch->first + count; query++) {
+        const int32_t from = bundle->from[query] - start, to = bundle->to[query] - start;
+        float *scores = bundle->scores + query * SEGMENT;
+        if (from > first || to < end)
+            for (int32_t i = first; i < end; i += LANES) {
+                ivec seen = (lane_numbers() + i >= from) & (lane_numbers() + i < to);
+                store(scores + i, choose(seen, load(scores + i), splat(MINUS_INFINITY)));
+            }
+        vec peaks = load(scores + first);
+        for (i64 i = first + LANES; i < end; i += LANES) peaks = larger(peaks, load(scores + i));
+        weights_of(partials + query * partial_floats(size), size)->peak = largest_lane(peaks);
+    }
+    for (i64 query = patch->first; query < patch->first + count; query++) {
+        Weights *weights = weights_of(partials + query * partial_floats(size), size);
+        float *scores = bundle->scores + query * SEGMENT;
+        vec peak = splat(weights->peak), totals = {0};
+        for (i64 i = first; i < end; i += LANES) {
+            vec powers = exp2_negative(load(scores + i) - peak);
+            store(scores + i, powers);
+            totals += powers;
         }
-        peaks = larger(peaks, load(scores + i));
+        weights->total = sum_lanes(totals);
     }
-    float peak = largest_lane(peaks);
-    for (int32_t i = first; i < end; i += LANES) {
-        vec weights = exp_negative(load(scores + i) - peak);
-        store(scores + i, weights);
-        totals += weights;
-    }
-    return (Weights){peak, sum_lanes(totals)};
 }
 
 // Sums `vectors` vectors of the values, from dimension `offset`, where only `lanes` lanes exist.
@@ -131,29 +152,29 @@ static Weights soften(const Patch *patch, i64 query) {
 INLINE void weigh_columns(int count, int vectors, i64 lanes, const Patch *patch, i64 offset,
                           float *partials) {
     const Bundle *bundle = patch->bundle;
-    const i64 size = bundle->pages->head_dim, last_page = (bundle->to[bundle->count - 1] - 1) / PAGE_SIZE;
+    const i64 size = bundle->pages->head_dim, step = patch->ahead_step;
     const float *weights = bundle->scores + patch->first * SEGMENT + patch->from % SEGMENT;
     vec sums[TILE_QUERIES][4];
     clear(count, vectors, sums);
     for (uint64_t position = patch->from; position < (uint64_t)patch->to;) {
         i64 page = position / PAGE_SIZE, slot = position % PAGE_SIZE;
-        const float *value = page_values(bundle->pages, bundle->page_ids[page], bundle->kv_head);
-        const float *ahead = keys_at(bundle, min(page + SEGMENT / PAGE_SIZE, last_page)) + offset * PAGE_SIZE;
+        const float *value = values_at(bundle, page) + slot * size + offset;
+        const float *ahead = keys_at(bundle, page_ahead(bundle, page)) + patch->ahead_start + offset * step;
         i64 here = min(PAGE_SIZE - slot, patch->to - position);
-        value += slot * size + offset;
         position += here;
         for (const float *end = weights + here; weights < end; weights++, value += size) {
             const float *from[4];
-            UNROLL for (int v = 0; v < vectors; v++, ahead += LANES) {
+            UNROLL for (int v = 0; v < vectors; v++) {
                 from[v] = value + v * LANES;
-                if (v % PAGE_VECTORS == 0) __builtin_prefetch(ahead);
+                if (v % PAGE_VECTORS == 0) __builtin_prefetch(ahead + v / PAGE_VECTORS * step);
             }
+            ahead += ceil_div(vectors, PAGE_VECTORS) * step;
             add_outer(count, vectors, weights, SEGMENT, from, lanes, sums);
         }
     }
     UNROLL for (int q = 0; q < count; q++) {
         float *partial = partials + (patch->first + q) * partial_floats(size) + offset;
-        UNROLL for (int v = 0; v < vectors; v++) store(partial + v * LANES, sums[q][v]);
+        UNROLL for (int v = 0; v < vectors; v++) store(partial + v * LANES, in_register(sums[q][v]));
     }
 }
 
@@ -161,8 +182,7 @@ INLINE void attend_patch(int count, const Patch *patch, float *partials) {
     const i64 size = patch->bundle->pages->head_dim;
     const int vectors = tile_vectors(count);
     score_patch(count, patch);
-    for (i64 query = patch->first; query < patch->first + count; query++)
-        *weights_of(partials + query * partial_floats(size), size) = soften(patch, query);
+    soften(patch, count, partials);
     i64 offset = 0;
     for (; offset + vectors * LANES <= size; offset += vectors * LANES)
         weigh_columns(count, vectors, LANES, patch, offset, partials);
@@ -171,10 +191,13 @@ INLINE void attend_patch(int count, const Patch *patch, float *partials) {
 
 // Writes a partial result for each query. That of a query which sees nothing in the segment means nothing.
 OUTLINE void attend_segment(const Bundle *bundle, i64 segment, float *partials) {
+    const i64 size = bundle->pages->head_dim;
+    const i64 step = ceil_div(PAGE_SIZE, ceil_div(bundle->count, TILE_QUERIES));
     for (i64 first = 0; first < bundle->count; first += TILE_QUERIES) {
         i64 count = min(TILE_QUERIES, bundle->count - first);
         Patch patch = {bundle, first, max(bundle->from[first], segment * SEGMENT),
-                       min(bundle->to[first + count - 1], (segment + 1) * SEGMENT)};
+                       min(bundle->to[first + count - 1], (segment + 1) * SEGMENT),
+                       first / TILE_QUERIES * step * size, step};
         if (patch.from >= patch.to) continue;
         switch (count) {
             case 1: attend_patch(1, &patch, partials); break;
