@@ -22,7 +22,7 @@ from gpupool.client.endpoint import Endpoint, EndpointError
 from gpupool.errors import GpupoolError
 
 THREADS = 2
-CONTEXT = 1024  # tokens for each request: the longest workload takes about 570
+CONTEXT = 4352  # tokens for each request: the longest workload takes about 4,000
 SERVED_NAME = "bench"
 _START_SECONDS = 900
 
@@ -38,9 +38,8 @@ class Layout:
     def converted(self) -> Path:
         return self.root / "models" / self.model.name
 
-    @property
-    def gguf(self) -> Path:
-        return self.converted / "f16.gguf"
+    def gguf(self, kind: str = "f16") -> Path:
+        return self.converted / f"{kind}.gguf"
 
     def program(self, environment: str, name: str) -> str:
         return str(self.root / environment / "bin" / name)
@@ -56,18 +55,26 @@ class Launch:
 Launcher = Callable[[Layout, int, Path], Launch]  # from the layout, a port and an empty working folder
 
 
-def gpupool(layout: Layout, port: int, scratch: Path) -> Launch:
-    engine = {"model_id": str(layout.model), "alias": SERVED_NAME, "threads": THREADS}
+def gpupool(layout: Layout, port: int, scratch: Path, *, quantization: str | None = None) -> Launch:
+    engine = {
+        "model_id": str(layout.model),
+        "alias": SERVED_NAME,
+        "threads": THREADS,
+        "quantization": quantization,
+        "draft_tokens": 0,  # A small model repeats itself, so drafts would flatter it.
+    }
     (scratch / "config.yaml").write_text(json.dumps({"engines": {"llm": engine}}))
     command = [sys.executable, "-m", "gpupool", "up", "--config", "config.yaml", "--port", str(port)]
     key = secrets.token_urlsafe()
     return Launch([*command, "--data-dir", str(scratch / "data")], {"GPUPOOL_ADMIN_KEY": key}, key)
 
 
-def llamacpp(layout: Layout, port: int, scratch: Path, *, flags: tuple[str, ...] = ()) -> Launch:
+def llamacpp(
+    layout: Layout, port: int, scratch: Path, *, kind: str = "f16", flags: tuple[str, ...] = ()
+) -> Launch:
     script = Path(__file__).resolve().with_name("peer_llamacpp.py")
     sizes = f"--port {port} --threads {THREADS} --slots {AT_ONCE} --context {CONTEXT}".split()
-    return Launch([layout.program("llamacpp", "python"), str(script), str(layout.gguf), *sizes, *flags])
+    return Launch([layout.program("llamacpp", "python"), str(script), str(layout.gguf(kind)), *sizes, *flags])
 
 
 def ollama(layout: Layout, port: int, scratch: Path) -> Launch:
@@ -104,12 +111,17 @@ SERVERS: dict[str, Launcher] = {
     "llamacpp": llamacpp,
     "ollama": ollama,
     "vllm": partial(vllm, flags="--dtype float32 --enforce-eager"),
-    "vllm-compiled": partial(vllm, flags="--dtype float32"),
+    "gpupool-int8": partial(gpupool, quantization="int8"),
+    "llamacpp-q8_0": partial(llamacpp, kind="q8_0"),
+    "gpupool-int4": partial(gpupool, quantization="int4"),
+    "llamacpp-q4_0": partial(llamacpp, kind="q4_0"),
     # Which configuration is quickest depends on the processor. These run only when they are named.
+    "vllm-compiled": partial(vllm, flags="--dtype float32"),
     "llamacpp-no-flash": partial(llamacpp, flags=("--no-flash",)),
     "llamacpp-unified": partial(llamacpp, flags=("--unified",)),
     "vllm-bfloat16": partial(vllm, flags="--dtype bfloat16 --enforce-eager"),
 }
+QUANTISED = {"gpupool-int8": 8, "llamacpp-q8_0": 8, "gpupool-int4": 4, "llamacpp-q4_0": 4}  # bits
 
 
 @contextmanager

@@ -1,108 +1,103 @@
-"""Run gpupool and its 16-bit peers through the workloads of `gpupool bench`, one after another, on Linux.
+"""Run gpupool and its peers through the same workloads, one after another, on Linux.
 
     python benchmarks/peers.py setup
     python benchmarks/peers.py run --json results.json
 
-The client and the server share the same two cores, so run it on an idle machine.
+The workloads are those of `gpupool bench`, and a long prompt beside running streams. Quantised servers run
+only single and batch. The client and the server share the same two cores, so run it on an idle machine.
 """
 
 import argparse
-import json
+import math
 import platform
 import signal
 import sys
-from dataclasses import asdict
+import time
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import psutil
-from peer_servers import SERVED_NAME, SERVERS, THREADS, Layout, running
-from peer_setup import PACKAGES, convert, install
-from platformdirs import user_cache_path
+from peer_long_prompt import LONG_WORKLOADS, LongRound, long_prompt
+from peer_results import Results, table
+from peer_servers import QUANTISED, SERVED_NAME, SERVERS, THREADS, Layout, running
+from peer_setup import FOLDER, MODEL, PACKAGES, convert, install
 
 from gpupool.cli.terminal import tell
-from gpupool.client.bench import WORKLOADS, Report, run_workloads
-from gpupool.client.endpoint import Endpoint, Message
+from gpupool.client.bench import Bench, Figure, Report
+from gpupool.client.endpoint import Endpoint, EndpointError, Message
 from gpupool.errors import GpupoolError
 from gpupool.hub import fetch_model
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL = ["gpupool", "llamacpp", "ollama", "vllm", *QUANTISED]
+WORKS = ["single", "batch", "prefix", "long"]  # the long prompt is last, since it may leave a slot slow
 
 
-def measure(name: str, layout: Layout, rounds: int) -> Report:
+def measure(name: str, layout: Layout, options: argparse.Namespace) -> Report:
     def answers(endpoint: Endpoint) -> None:
         list(endpoint.chat(SERVED_NAME, [Message(role="user", content="Hello")], max_tokens=1))
 
     tell(f"{name}: starting")
+    failures = []
     with running(name, layout, answers) as (endpoint, _):
-        return run_workloads(
-            endpoint, SERVED_NAME, rounds=rounds, announce=lambda step: tell(f"{name}: {step}")
-        )
+        bench = Bench(endpoint, SERVED_NAME)
+        long: list[LongRound] = []
+        works = [bench.single, bench.batch]
+        if name not in QUANTISED:
+            works += [bench.prefix, lambda: long.append(long_prompt(endpoint, SERVED_NAME))]
+        bench.fit_prompts()
+        bench.warm_up()
+        for workload, work in zip(WORKS, works, strict=False):
+            deadline = time.monotonic() + options.patience
+            for index in range(options.rounds if workload in options.workloads else 0):
+                tell(f"{name}: {workload}, round {index + 1}")
+                try:
+                    bench.complete(workload, work)
+                except EndpointError as error:  # the other rounds' figures stand
+                    failures.append(f"{workload}: round {index + 1} FAILED: {error}")
+                if time.monotonic() > deadline:
+                    break
+    report = bench.report()
+    figures = {
+        key: Figure(median(samples), workload.unit, list(samples))
+        for (key, workload), samples in zip(LONG_WORKLOADS.items(), zip(*long, strict=True), strict=False)
+    }
+    return replace(report, figures=report.figures | figures, notes=report.notes + failures)
 
 
-def compare(reports: dict[str, Report]) -> dict[str, tuple[str, float]]:
-    """For each workload, the best peer and gpupool's ratio to it. Above 1, gpupool is ahead."""
-    best = {}
-    for key, workload in WORKLOADS.items():
-        peers = {name: value for name, report in reports.items() if (value := report.figures[key].median)}
-        ours = peers.pop("gpupool", None)
-        if ours and peers:
-            ratios = {
-                n: ours / value if workload.higher_is_better else value / ours for n, value in peers.items()
-            }
-            best[key] = min(ratios.items(), key=lambda item: item[1])
-    return best
-
-
-def table(reports: dict[str, Report]) -> str:
-    rows = [["", *(f"{key.replace('_', ' ')} ({w.unit})" for key, w in WORKLOADS.items())], ["---"] * 5]
-    for name, report in reports.items():
-        rows.append([name, *(f"{f.median:.2f}" if f.median else "-" for f in report.figures.values())])
-    if best := compare(reports):
-        cells = (f"{best[key][1]:.2f}x {best[key][0]}" if key in best else "-" for key in WORKLOADS)
-        rows.append(["gpupool to the best peer", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    notes = [f"\n- {name}, {note}" for name, report in reports.items() for note in report.notes]
-    return "\n".join(lines) + "\n" + "".join(notes)
-
-
-def run(names: list[str], layout: Layout, rounds: int, output: Path) -> bool:
+def run(options: argparse.Namespace, layout: Layout) -> bool:
     """Print the table and write the JSON. False if any server failed."""
     process = psutil.Process()
     process.cpu_affinity(process.cpu_affinity()[:THREADS])  # Every server inherits this.
-    reports, failures = {}, {}
-    for name in names:
+    output = options.json or layout.root / "results.json"
+    results = Results.read(output) if options.add else Results(MODEL, THREADS, platform.platform(), PACKAGES)
+    for name in options.servers:
         try:
-            reports[name] = measure(name, layout, rounds)
+            results.servers[name] = measure(name, layout, options)
+            results.failures.pop(name, None)
         except GpupoolError as error:
-            failures[name] = str(error)
+            results.failures[name] = str(error)
             tell(f"{name}: {error}")
-    print(table(reports))
-    for name, failure in failures.items():
+        results.write(output)
+    print(table(results.servers))
+    for name, failure in results.failures.items():
         print(f"- {name} was NOT measured: {failure}")
-    results = {
-        "model": MODEL,
-        "threads": THREADS,
-        "machine": platform.platform(),
-        "packages": PACKAGES,
-        "servers": {name: asdict(report) for name, report in reports.items()},
-        "best_peer": {key: {"name": name, "ratio": ratio} for key, (name, ratio) in compare(reports).items()},
-        "failures": failures,
-    }
-    output.write_text(json.dumps(results, indent=2) + "\n")
     tell(f"Every round is in {output}")
-    return not failures
+    return not results.failures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=["setup", "run"])
-    parser.add_argument("--dir", type=Path, default=user_cache_path("gpupool") / "peers", help="of the peers")
-    parser.add_argument(
-        "--servers", nargs="+", choices=SERVERS, default=["gpupool", *PACKAGES, "vllm-compiled"]
-    )
+    parser.add_argument("--dir", type=Path, default=FOLDER, help="of the peers")
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=USUAL)
+    parser.add_argument("--workloads", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    parser.add_argument(
+        "--patience", type=float, default=math.inf, help="seconds after which a workload gets no more rounds"
+    )
     parser.add_argument("--json", type=Path, help="default: results.json, in the folder of the peers")
+    parser.add_argument("--add", action="store_true", help="go on with the run that is in that file")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running server is stopped too
     try:
@@ -110,9 +105,9 @@ def main() -> None:
         if args.action == "setup":
             install(layout)
             convert(layout)
-        elif not run(args.servers, layout, args.rounds, args.json or layout.root / "results.json"):
+        elif not run(args, layout):
             sys.exit(1)
-    except GpupoolError as error:
+    except (GpupoolError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
