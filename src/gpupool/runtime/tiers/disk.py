@@ -58,7 +58,7 @@ class DiskTier:
                 self.folder.open()
             while name_and_page := self._next():
                 name, saved = name_and_page
-                with suppress(Timeout):
+                with suppress(Timeout, FileNotFoundError):  # or the owner has just deleted the folder
                     self.folder.write(name, saved.read())
                 with self._changed:
                     self._waiting.pop(name, None)
