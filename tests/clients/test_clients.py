@@ -7,24 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.clients.setting import ENVIRONMENTS, NO_CALLING_OUT, opt_in
 from tests.end_to_end.launch import launch
 
-ENVIRONMENTS = os.environ.get("GPUPOOL_TEST_CLIENTS")
-pytestmark = pytest.mark.skipif(
-    not ENVIRONMENTS, reason="opt-in: set GPUPOOL_TEST_CLIENTS, as in docs/clients.md"
-)
+pytestmark = opt_in
 
-NO_CALLING_OUT = {
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-}
 QUIZ = [
     ("The capital of France is", ["Paris", "Rome", "a cheese"]),
     ("Water freezes at zero degrees", ["Celsius", "Fahrenheit", "of freedom"]),
@@ -42,7 +29,7 @@ def up(smol, tmp_path_factory):
 
 
 def run(client, folder, *words, **variables):
-    python = Path(ENVIRONMENTS, client, "bin", "python").absolute()
+    python = ENVIRONMENTS / client / "bin" / "python"
     env = NO_CALLING_OUT | {"HOME": str(folder), "PATH": os.defpath} | variables
     done = subprocess.run([python, *words], cwd=folder, env=env, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr
