@@ -43,7 +43,7 @@ class Puppet:
     def __init__(self, bus, name, traits):
         self.bus, self.name, self.traits = bus, name, traits
         self.refusal, self.frozen = None, False
-        self.submitted, self.loads, self.held, self.indexes = [], [], {}, {}
+        self.submitted, self.epochs, self.loads, self.held, self.indexes = [], [], [], {}, {}
 
     def announce(self, **traits):
         self.traits |= traits
@@ -59,6 +59,7 @@ class Puppet:
         elif isinstance(frame, Submit):
             task = self.held[frame.task.id] = frame.task
             self.submitted.append(task)
+            self.epochs.append(frame.epoch)
             self.indexes[task.id] = 0
             sampling = replace(task.sampling, seed=task.sampling.seed or len(self.name))
             accepted = Accepted(

@@ -67,6 +67,7 @@ async def test_an_answer_goes_on_as_soon_as_its_head_has_a_new_ring(stage):
     await head.change(**part(HEAD, RingReport(2, "closed")))
     await head.give(client, 3, finish="stop")
     assert (client.tokens, client.stream.route, client.stream.recoveries) == ([1, 2, 3], ("head", "spare"), 1)
+    assert head.epochs == [1, 2]  # so that it runs in no other ring than the one that the key may use
 
 
 async def test_an_answer_waits_for_a_repair_and_ends_in_an_error_where_there_can_be_none(stage):

@@ -56,6 +56,7 @@ class Attempt:
         self.released = False
         self.error: TaskError | None = None
         self.received = 0
+        self._submit = Submit(task, offer.ring_epoch)  # the head's next ring may hold a guest
         self._send = send
         self._on_room = on_room
         self._patience = patience
@@ -71,7 +72,7 @@ class Attempt:
         self._sequences = max(choices, 1)  # that have not finished
         offer.count(task.lane, 1, self._sequences)
         offer.alone = task.lane if task.alone else None
-        send(Submit(task))
+        send(self._submit)
 
     @property
     def speed(self) -> Speed:
@@ -125,7 +126,7 @@ class Attempt:
             self.fail(AttemptLost("its worker gave it up"))
             self.settled = True
         elif standing.state == "unknown" and not self.received and not self.released:
-            self._send(Submit(self.task))
+            self._send(self._submit)
 
     def beat(self) -> None:
         """Repeat whatever may have been lost."""
