@@ -114,6 +114,12 @@ def test_pins_make_a_ring_and_a_gap_is_filled_or_named():
     )
 
 
+def test_guests_pins_do_not_keep_a_model_off_the_members_that_could_hold_it():
+    pins = [host(name, 0, pinned=BlockRange(at, at + 6), guest=True) for name, at in (("g", 0), ("h", 6))]
+    assert spelt(place(MODEL, [*pins, host("a", 12), host("b", 12)]).stages) == "a=0:5 b=5:12"
+    assert spelt(place(MODEL, [*pins, host("a", 12)]).stages) == "g=0:6 h=6:12"
+
+
 def test_what_runs_stays_unless_the_gain_is_clear():
     ring, hosts = stages("a=0:6 b=6:12"), [host("a", 8), host("b", 8)]
     assert spelt(place(MODEL, [*hosts, host("c", 8, 1.5)], held=ring).stages) == spelt(ring)

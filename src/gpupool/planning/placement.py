@@ -76,8 +76,8 @@ def _choose(
     fresh = _afresh(costs, free)
     if not kept or not fresh:
         return kept or fresh
-    if all(stage in pinned for stage in kept):
-        return kept
+    if all(stage in pinned for stage in kept):  # but guests' pins may not shut most keys out of the model
+        return fresh if _has_guest(costs, kept) and not _has_guest(costs, fresh) else kept
     if any(stage in pinned for stage in kept):  # its owner's wish counts for more than speed
         return fresh if _standing(costs, fresh) < _standing(costs, kept) else kept
     gain = _standing(costs, fresh), costs.score(fresh) / CLEAR_GAIN
@@ -109,8 +109,11 @@ def _afresh(costs: Costs, free: list[Host]) -> list[Stage] | None:
 
 def _standing(costs: Costs, stages: list[Stage]) -> tuple[bool, bool, bool]:
     """What counts before speed. Less is better. A ring with a guest in it serves only some keys."""
-    guests = any(costs.hosts[stage.host].guest for stage in stages)
-    return len(stages) == 1 and costs.spilled(stages[0]) > 0, guests, len(stages) > 1
+    return len(stages) == 1 and costs.spilled(stages[0]) > 0, _has_guest(costs, stages), len(stages) > 1
+
+
+def _has_guest(costs: Costs, stages: list[Stage]) -> bool:
+    return any(costs.hosts[stage.host].guest for stage in stages)
 
 
 def _is_range(model: Footprint, layers: BlockRange) -> bool:
