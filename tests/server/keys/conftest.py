@@ -13,7 +13,7 @@ from gpupool.api.service import ModelCard
 from gpupool.protocol.events import Accepted, Delta, Output
 from gpupool.protocol.frames import ModelStatus, Status
 from gpupool.protocol.limits import Limits
-from gpupool.server.bus import Presence
+from gpupool.server.bus import Catalogue, Presence
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.store.database import open_database, sqlite_url
 from tests.api.scripted import play, serve
@@ -52,7 +52,8 @@ class CuedDispatcher:
         self.script = ["w1"] * 3
         self.runs = []
         self.open = 0
-        self.pool = SimpleNamespace(offers=lambda: [SimpleNamespace(model=model) for model in MODELS])
+        offers = [SimpleNamespace(model=model) for model in MODELS]
+        self.pool = SimpleNamespace(offers=lambda: offers, catalogue=Catalogue(()))
 
     async def models(self, caller):
         return [ModelCard(name, 0, 99) for model in MODELS for name in model.names]

@@ -7,8 +7,11 @@ from urllib.parse import quote
 import openai
 import pytest
 
+from gpupool.api.service import Caller
 from gpupool.protocol.events import TaskError
+from gpupool.protocol.pool_models import ModelView
 from gpupool.protocol.tasks import GenerateTask, TextPrompt
+from gpupool.server.bus import Catalogue
 from gpupool.server.terms import Terms
 from tests.api.wire import error_of, raw_post
 
@@ -148,3 +151,11 @@ async def test_a_user_or_region_that_could_not_be_stored_is_refused(server):
         assert error_of(await server.ask(key, user=text), 400)["param"] == "user"
         for header in ("X-OpenWebUI-User-Id", "X-Gpupool-Region"):
             assert error_of(await server.ask(key, {header: quote(text)}), 400)["param"] == header
+
+
+async def test_a_key_may_use_either_name_of_an_added_model_that_no_worker_holds(server):
+    """After a restart, a refusal here would fail the jobs that wait for the model's workers."""
+    added = ModelView(model="Org/Away", alias="nick", type="llm", state="loading", added_at=1.0)
+    server.dispatcher.pool.catalogue = Catalogue((added,))
+    assert server.meter.may_use(Caller("k", models=frozenset({"org/away"})), "Nick")
+    assert not server.meter.may_use(Caller("k", models=frozenset({"quick"})), "Nick")

@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -60,7 +61,9 @@ class Meter:
     def may_use(self, caller: Caller, model: str) -> bool:
         if caller.models is None:
             return True
-        return permits(caller.models, model, (offer.model.names for offer in self._dispatcher.pool.offers()))
+        pool = self._dispatcher.pool
+        added = (each.names for each in pool.catalogue.models if each.added_at)  # even if no worker holds it
+        return permits(caller.models, model, chain(added, (offer.model.names for offer in pool.offers())))
 
     async def admit(self, caller: Caller, model: str | None) -> None:
         """Charges one request for work that runs later or elsewhere, or raises `TaskError`."""
