@@ -203,7 +203,8 @@ class Worker:
                 model.name,
                 info.max_batch,
             )
-        self._tend_listener()
+        if self._reporting:  # else new layers may follow at once, before a closed `peer.port` is free again
+            self._tend_listener()
         self._report()
 
     def _lending_changed(self, why_not: str | None) -> None:
