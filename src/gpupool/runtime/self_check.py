@@ -7,7 +7,7 @@ import torch
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import Span, Step
 
-PAGES = 8
+PAGES = 10
 # Of the change that the layers make to their input. Rounding in bfloat16 gives about 0.01; a fault, about 1.
 TOLERANCE = 0.1
 
@@ -18,13 +18,14 @@ class KernelMismatch(Exception):
 
 @torch.inference_mode()
 def check_shard(tuned: ModelShard, plain: ModelShard, hidden_size: int) -> None:
-    """Runs a prefill, a chunk beside a decoding token, and a decoding step, and raises if they disagree."""
+    """Runs a step of each size that has kernels of its own, and raises if the two disagree."""
     first, second = array("i", [5, 2, 7, 0, 3]), array("i", [6, 1])
     generator = torch.Generator().manual_seed(0)
     for name, spans in {
         "prefill": [Span(0, 50, first), Span(0, 19, second)],
         "chunked prefill": [Span(19, 1, second), Span(50, 23, first)],
         "decoding": [Span(73, 1, first), Span(20, 2, second)],
+        "a long prefill": [Span(0, 150, array("i", range(PAGES)))],  # quantised weights are unpacked for it
     }.items():
         step = Step(spans, [])
         # Small, as embeddings are, so that rounding the input does not hide what the layers add to it.
