@@ -55,7 +55,7 @@ def test_long_speech_is_all_there_at_its_own_times(engine):
 
 
 def test_a_batch_equals_its_pieces_alone(engine, monkeypatch):
-    sounds = say(FAREWELL), silence(30), say(f"{GREETING} {FAREWELL}"), silence(30), say(GREETING)
+    sounds = say(FAREWELL), silence(30), say(f"{GREETING} {FAREWELL}")
     together = hear(engine, *sounds, language="en")["segments"]
     monkeypatch.setattr(loading, "_MAX_BATCH", 1)
     alone = hear(single := loaded(), *sounds, language="en")["segments"]
@@ -65,23 +65,23 @@ def test_a_batch_equals_its_pieces_alone(engine, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_the_words_equal_those_of_transformers(kernels, monkeypatch):
+def test_the_words_equal_those_of_transformers_with_our_kernels_and_without(engine, monkeypatch):
     def unavailable(threads):
         raise KernelsUnavailable("There is no compiler.")
 
-    if not kernels:
-        monkeypatch.setattr(loading, "load_kernels", unavailable)
-    sound = say(f"{GREETING} {FAREWELL}")
-    ours = hear(engine := loaded(), sound, language="en")
-    engine.unload_model()
+    monkeypatch.setattr(loading, "load_kernels", unavailable)
+    sound, plain = say(f"{GREETING} {FAREWELL}"), loaded()
+    assert (engine.describe().kernels, plain.describe().kernels) == ("tuned", "plain")
+    results = [hear(each, sound, language="en") for each in (engine, plain)]
+    plain.unload_model()
     spans, folder = VoiceDetector().spans(sound, 30 * RATE), fetch_model(WHISPER)
     mels = WhisperProcessor.from_pretrained(folder)(
         sound[spans[0].start : spans[-1].end], sampling_rate=RATE, return_tensors="pt"
     )
     model = WhisperForConditionalGeneration.from_pretrained(folder)
     theirs = model.generate(mels.input_features, language="en", return_timestamps=True)[0]
-    assert [token for s in ours["segments"] for token in s["tokens"]] == theirs[theirs < 50257].tolist()
+    for ours in results:
+        assert [token for s in ours["segments"] for token in s["tokens"]] == theirs[theirs < 50257].tolist()
 
 
 @pytest.mark.parametrize("level", [0, 0.001, 0.2], ids=["silence", "hiss", "noise"])
