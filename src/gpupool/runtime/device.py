@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from numpy.typing import ArrayLike
@@ -29,6 +30,12 @@ def pick_device(options: LoadOptions) -> torch.device:
             )
         return torch.device("cuda", options.device_id)
     return torch.device("mps") if torch.backends.mps.is_available() else CPU
+
+
+@cache
+def is_before_ampere(device: torch.device) -> bool:
+    """Such a card, like the RTX 20 series, has no bfloat16, and Triton does not use its tensor cores."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def card_count() -> int:

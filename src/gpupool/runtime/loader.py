@@ -10,7 +10,7 @@ from gpupool.errors import ModelError
 from gpupool.runtime.cpu.library import CpuKernels, KernelsUnavailable, load_kernels
 from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
-from gpupool.runtime.device import CPU, compute_dtype, return_memory
+from gpupool.runtime.device import CPU, compute_dtype, is_before_ampere, return_memory
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama_weights import LlamaReader, is_llama_shaped
 from gpupool.runtime.self_check import PAGES, check_shard
@@ -34,6 +34,10 @@ class ShardedModelLoader:
     def load(self, layers: range, device: torch.device, pages: int) -> ModelShard:
         """Reads only the tensors that this range needs."""
         weights = self._weights
+        if weights.dtype == torch.bfloat16 and is_before_ampere(device):
+            log.warning(
+                "This card only emulates bfloat16. If the model allows it, dtype: float16 is quicker."
+            )
         shard: ModelShard
         if self._tuned and device == CPU and (kernels := self._cpu_kernels):
             if is_llama_shaped(weights):

@@ -4,10 +4,12 @@ import torch
 from triton import cdiv
 
 from gpupool.runtime.cuda.quantized_kernels import add_splits, multiply, unpack
+from gpupool.runtime.device import is_before_ampere
 from gpupool.runtime.modules import TorchMatrix
 from gpupool.runtime.quantized import Quantized, Weight
 
 FUSED_ROWS = 128  # with more, unpacking the weights once for torch's product is quicker
+OLD_CARD_FUSED_ROWS = 16  # where only torch's product has tensor cores
 UNPACKED_WEIGHTS = 2**26  # at a time
 OUTPUT_BLOCK = 32
 PROGRAMS = 1024  # with fewer, a product's inputs are split among several
@@ -21,7 +23,8 @@ def linear(inputs: torch.Tensor, weight: Weight) -> torch.Tensor:
         return torch.nn.functional.linear(inputs, weight)
     inputs = inputs.contiguous() if weight.order is None else inputs.index_select(1, weight.order)
     out = inputs.new_empty((len(inputs), weight.shape[0]))
-    (_fused_product if len(inputs) <= FUSED_ROWS else _unpacked_product)(inputs, weight, out)
+    fused_rows = OLD_CARD_FUSED_ROWS if is_before_ampere(inputs.device) else FUSED_ROWS
+    (_fused_product if len(inputs) <= fused_rows else _unpacked_product)(inputs, weight, out)
     return out
 
 
