@@ -163,3 +163,17 @@ async def test_a_request_asks_a_worker_that_has_the_files_also_while_another_sti
     await slow.change(state="loading")
     await stage.pass_seconds(1)
     assert (len(slow.loads), len(quick.loads) > 1) == (0, True)
+
+
+async def test_a_prompt_that_is_too_long_is_refused_although_other_copies_have_never_been_loaded(stage):
+    loaded = await stage.worker("loaded")
+    loaded.refusal = too_long = Failed("context_length_exceeded", "Shorten it.")
+    alike = await stage.worker("alike", state="idle", status={"info": None, "expected_context": 100})
+    assert ((await stage.ask()).failure, alike.loads) == (too_long, [])
+
+    unknown = await stage.worker("unknown", state="idle", status={"info": None})
+    client = await stage.ask()
+    assert (client.error, len(unknown.loads)) == (None, 1)
+    await unknown.change(state="ready", status={})
+    await stage.pass_seconds(17)
+    assert client.failure == too_long

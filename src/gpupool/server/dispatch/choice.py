@@ -31,8 +31,11 @@ def in_region(needs: Needs, offer: Offer) -> bool:
 
 def compatible(needs: Needs, offer: Offer) -> bool:
     """Whether it could go on with an answer begun elsewhere. One that was never loaded may turn out to."""
-    info = offer.model.info
-    return info is None or (offer.context >= needs.window and needs.fingerprint in (None, info.fingerprint))
+    model = offer.model
+    if model.info is None:
+        most = model.context or (model.assigned and model.assigned.context)
+        return not most or most >= needs.window
+    return offer.context >= needs.window and needs.fingerprint in (None, model.info.fingerprint)
 
 
 def eligible(needs: Needs, offer: Offer) -> bool:

@@ -204,7 +204,10 @@ class Stream:
     def _stranded(self, failure: Failed, cause: TaskError | None) -> Stranded:
         if cause is None:
             return Stranded(failure, self.vanished)
-        if cause.failure.code == "declined":
+        if cause.failure.code == "context_length_exceeded":
+            if not self._seating.prospect(self._claim.demand.needs).hopeful:  # no other had more after all
+                failure = cause.failure
+        elif cause.failure.code == "declined":
             failure = replace(failure, message=f"{failure.message} The last said: {cause.failure.message}")
         elif self._delivered and cause.failure != failure:
             message = f"The answer broke off: {cause.failure.message} {failure.message}"
