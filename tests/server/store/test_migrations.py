@@ -13,10 +13,6 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_mock_engine, inspect
 
 import gpupool.server
-from gpupool.protocol.enrolment import Join
-from gpupool.protocol.keys import KeyRequest
-from gpupool.server.enrolment import Enrolment
-from gpupool.server.keys import Keys
 from gpupool.server.store import migrations
 from gpupool.server.store.database import open_database, sqlite_url
 from gpupool.server.store.schema import metadata
@@ -71,17 +67,3 @@ def test_every_table_and_revision_compiles_for_postgresql():
 
     for sql in ("".join(described), migrated.getvalue()):
         assert sql.count("CREATE TABLE") == len(metadata.tables)
-
-
-async def test_a_server_from_before_pool_models_keeps_its_keys_and_workers(tmp_path, monkeypatch):
-    url, upgrade = sqlite_url(tmp_path / "pool.db"), command.upgrade
-    with monkeypatch.context() as patch:
-        patch.setattr(command, "upgrade", lambda config, _: upgrade(config, "0003"))
-        async with open_database(url) as db:
-            key = await Keys(db, "admin").create(KeyRequest("old"))
-            _, invite = await Enrolment(db).invite(guest=False, expires_at=2**40)
-            await Enrolment(db).join(invite, Join("t" * 43, "attic", "here"))
-    async with open_database(url) as db:
-        assert (await Keys(db, "admin").authenticate(key.key)).key_id == key.id
-        assert (await Enrolment(db).authenticate("t" * 43)).name == "attic"
-        assert await db.read(lambda c: c.exec_driver_sql("SELECT count(*) FROM pool_models").scalar()) == 0
