@@ -84,7 +84,6 @@ def test_keys_for_missing_features_are_kept_and_named():
     assert config.engine_keys(split)["device_id"] == 1
     assert config.unused() == [
         *("peer.enabled", "peer.port"),
-        *("engines.llm.draft_model_id", "engines.llm.draft_tokens"),
     ]
     config.save("saved.yaml")
     assert load_config("saved.yaml") == config

@@ -117,8 +117,9 @@ class LLMConfig(_TextConfig):
     kv_ram_gb: NonNegativeFloat | None = None  # None: some beside a card, and none on a CPU
     kv_disk_gb: NonNegativeFloat = 0
     layers: Annotated[str, AfterValidator(_layer_range)] | None = None
-    draft_model_id: Annotated[str | None, Mark.UNUSED] = None
-    draft_tokens: Annotated[int | Literal["auto"], BeforeValidator(_draft_length), Mark.UNUSED] = "auto"
+    draft_model_id: str | None = None
+    draft_revision: str | None = None
+    draft_tokens: Annotated[int | Literal["auto"], BeforeValidator(_draft_length)] = "auto"
     executable: str | None = None
     server_url: str | None = None
     api_key: Secret = None
@@ -130,6 +131,12 @@ class LLMConfig(_TextConfig):
     @property
     def layer_range(self) -> range | None:
         return range(*map(int, self.layers.split(":"))) if self.layers else None
+
+    @property
+    def draft(self) -> str | None:
+        """The draft model, if this engine runs one. A stage leaves that to its head."""
+        is_stage = self.layer_range is not None and self.layer_range.start > 0
+        return self.draft_model_id if self.draft_tokens and not is_stage else None
 
     @property
     def native_quantization(self) -> Quantization | None:

@@ -78,6 +78,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    speculation: bool = True  # False: no drafts, as for a benchmark. The answer is the same
 
 
 class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ def load_runner(folder: Path, options: LoadOptions) -> Runner:
         raise ModelError(
             f"This model cannot run as {options.quantization}: {reason}. Leave quantization unset."
         )
+    if options.draft:
+        raise ModelError(f"This model cannot check drafts: {reason}. Leave draft_model_id unset.")
     log.warning("The model runs whole, a request at a time and with no prefix cache: %s.", reason)
     with _loading() as resources:
         return _load_whole(config, checkpoint, dtype, pick_device(options), options, resources)
@@ -115,7 +118,35 @@ def _load_paged(
                 f"layers is {layers.start}:{layers.stop}, but the model has only {count}. "
                 f"Give a range within 0:{count}."
             )
-        return _load_shards(weights, layers or range(count), device, options, resources)
+        held, draft = layers or range(count), None
+        if options.draft:  # first, since the model's pages take all the memory that is left
+            draft = _load_draft(options.draft, min(options.context, weights.spec.context), options)
+            resources.callback(draft.close)
+            if options.max_memory_bytes:
+                options = replace(options, max_memory_bytes=max(options.max_memory_bytes - draft.bytes, 1))
+        model = _load_shards(weights, held, device, options, resources)
+        return replace(model, draft_tokens=options.draft_tokens, draft=draft)
+
+
+def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
+    """As it is stored, on the model's device, with pages for one context."""
+    options = LoadOptions(
+        device=beside.device,
+        device_id=beside.device_id,
+        context=context,
+        max_memory_bytes=beside.max_memory_bytes,
+        cpu_offload=False,
+        threads=beside.threads,
+        max_batch=1,
+        tuned=beside.tuned,
+    )
+    try:
+        config, checkpoint, dtype, reason = _open(folder, options)
+        if reason:
+            raise ModelError(f"It cannot run on pages: {reason}. Choose another.")
+        return _load_paged(config, checkpoint, dtype, None, options)
+    except ModelError as error:
+        raise ModelError(f"The draft model cannot be loaded. {error}") from error
 
 
 def _load_shards(

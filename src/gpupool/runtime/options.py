@@ -7,6 +7,7 @@ from typing import Literal
 from gpupool.modelspec.quantization import Quantization
 
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+DraftTokens = int | Literal["auto"]  # in each draft. auto: as many as pay
 
 
 @dataclass(frozen=True)
@@ -35,4 +36,6 @@ class LoadOptions:
     trust_remote_code: bool = False
     tuned: bool = True  # False runs on torch alone
     prefix_cache: bool = True
+    draft_tokens: DraftTokens = 0
+    draft: Path | None = None  # the folder of a draft model, whose tokenizer the caller has checked
     vision: bool = False  # load the parts that read pictures too. Such a model runs whole

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 from gpupool.modelspec.spec import ModelSpec
 from gpupool.runtime.executor import Executor, LocalExecutor
+from gpupool.runtime.options import DraftTokens
 from gpupool.runtime.paged_runner import PagedRunner
 from gpupool.runtime.pages import PagedKVCache
 from gpupool.runtime.runner import RunnerInfo
 from gpupool.runtime.scheduler import Scheduler
 from gpupool.runtime.sessions import Sessions
 from gpupool.runtime.shard import ModelShard
+from gpupool.runtime.speculation.draft_model import DraftModel
+from gpupool.runtime.speculation.speculator import Speculator
 from gpupool.runtime.step import PAGE_SIZE
 from gpupool.runtime.tiers.manager import DistributedKVCacheManager
 from gpupool.runtime.tiers.moves import MOST_WANTED
@@ -30,10 +33,18 @@ class PagedModel:
     threads: int  # torch's own, on the thread that steps
     prefix_cache: bool
     resources: ExitStack
+    draft_tokens: DraftTokens = 0
+    draft: "PagedModel | None" = None  # `resources` close it
 
     @property
     def layers(self) -> range:
         return range(self.shards[0].layers.start, self.shards[-1].layers.stop)
+
+    @property
+    def bytes(self) -> int:
+        """Of its weights and pages."""
+        pages = sum(shard.pool[layer].nbytes for shard in self.shards for layer in shard.layers)
+        return self.spec.weight_bytes(self.layers) + pages
 
     def alone(self) -> PagedRunner:
         """The runner of a whole model. Closing it frees the memory."""
@@ -58,4 +69,13 @@ class PagedModel:
         restorer = Restorer(cache, self.tiers, min(max(step_pages, 1), MOST_WANTED), executor.depth)
         scheduler = Scheduler(cache, info.max_batch, self.step_rows, executor.depth, restorer)
         sessions = Sessions(cache, self.step_rows)
-        return PagedRunner(info, scheduler, sessions, executor, self.threads, resources)
+        speculator = self._speculator(scheduler)
+        return PagedRunner(info, scheduler, sessions, speculator, executor, self.threads, resources)
+
+    def _speculator(self, scheduler: Scheduler) -> Speculator:
+        model = None
+        if draft := self.draft:
+            cache = PagedKVCache(draft.pages, self.prefix_cache)
+            model = DraftModel(LocalExecutor(draft.shards), cache, draft.info, self.info.vocabulary)
+        graphs = self.shards[0].device.type == "cuda"
+        return Speculator(scheduler, self.draft_tokens, model, chunk=self.step_rows // 4, graphs=graphs)

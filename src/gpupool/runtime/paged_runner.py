@@ -10,10 +10,11 @@ from gpupool.runtime.device import memory_errors
 from gpupool.runtime.executor import Executor
 from gpupool.runtime.request import Progress, Request
 from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
-from gpupool.runtime.sampler import sample, score, take_rows
+from gpupool.runtime.sampler import score
 from gpupool.runtime.scheduler import Plan, Scheduler
 from gpupool.runtime.sequence import Sequence
 from gpupool.runtime.sessions import SessionPlan, Sessions, SessionStep
+from gpupool.runtime.speculation.speculator import Speculator
 from gpupool.runtime.tiers.moves import Tier
 from gpupool.runtime.tiers.restorer import RestorePlan, Restorer
 
@@ -26,6 +27,7 @@ class PagedRunner:
         info: RunnerInfo,
         scheduler: Scheduler,
         sessions: Sessions,
+        speculator: Speculator,
         executor: Executor,
         threads: int,
         resources: ExitStack,
@@ -34,6 +36,7 @@ class PagedRunner:
         self.info = info
         self._scheduler = scheduler
         self._sessions = sessions
+        self._speculator = speculator
         scheduler.reclaim = sessions.evict
         self._restorer = scheduler.restorer
         # They take turns.
@@ -47,7 +50,7 @@ class PagedRunner:
 
     @property
     def stats(self) -> RunnerStats:
-        scheduler = self._scheduler
+        scheduler, accepted, drafted = self._scheduler, self._speculator.accepted, self._speculator.drafted
         return RunnerStats(
             running=scheduler.running,
             waiting=scheduler.waiting,
@@ -60,6 +63,9 @@ class PagedRunner:
             cache_misses=scheduler.cache_misses,
             preemptions=scheduler.preemptions,
             tiers=tiers.get_stats() if (tiers := self._restorer.tiers) else {},
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
+            draft_acceptance=accepted / drafted if drafted else None,
         )
 
     @property
@@ -84,6 +90,7 @@ class PagedRunner:
         self._failures = [failure for failure in self._failures if failure.id != request_id]
         if sequence := self._sequences.pop(request_id, None):
             self._scheduler.remove(sequence)
+            self._speculator.forget(sequence)
 
     def launch(self) -> None:
         if torch.get_num_threads() != self._threads:
@@ -91,6 +98,8 @@ class PagedRunner:
         while len(self._in_flight) < self._executor.depth and (plan := self._plan()):
             try:
                 with memory_errors():
+                    if isinstance(plan, Plan):
+                        self._speculator.extend(plan)
                     step = self._restorer.launching(plan.step, alone=not self._in_flight)
                     self._executor.submit(step, plan.hidden if isinstance(plan, SessionPlan) else None)
             except torch.OutOfMemoryError:
@@ -100,7 +109,7 @@ class PagedRunner:
 
     def collect(self) -> list[Progress]:
         progress = []
-        if self._in_flight and self._executor.wait():
+        if self._in_flight and not self._use_wait() and self._executor.wait():
             plan = self._in_flight.popleft()
             try:
                 with memory_errors():
@@ -117,7 +126,7 @@ class PagedRunner:
         return progress + failures
 
     def close(self) -> None:
-        del self._executor
+        del self._executor, self._speculator.drafter
         self._resources.close()
 
     def _plan(self) -> _AnyPlan | None:
@@ -127,6 +136,17 @@ class PagedRunner:
                 return plan
         return None
 
+    def _use_wait(self) -> bool:
+        """A ring's head has nothing else to do while its only step is away."""
+        plan = self._in_flight[0]
+        if not (len(self._in_flight) == 1 < self._executor.depth and isinstance(plan, Plan)):
+            return False
+        try:
+            with memory_errors():
+                return self._speculator.use_wait(plan)
+        except torch.OutOfMemoryError:  # it was only a guess
+            return False
+
     @torch.inference_mode()
     def _commit(self, plan: Plan, logits: torch.Tensor) -> list[Progress]:
         rows, sampled, end_row = [], [], 0
@@ -134,16 +154,17 @@ class PagedRunner:
             first_row, end_row = end_row, end_row + span.outputs
             if not span.outputs or not self._is_live(sequence):
                 continue
-            end = span.start + span.length
-            if known := sequence.tokens[end - span.outputs + 1 : end + 1].tolist():
+            drafted = len(plan.drafts.get(sequence, ()))
+            end = span.start + span.length - drafted
+            if known := sequence.tokens[end + drafted - span.outputs + 1 : end + 1].tolist():
                 counts = [sequence.request.logprobs or 0] * len(known)
                 sequence.prompt_scores += score(logits[first_row : first_row + len(known)], known, counts)
             if end == len(sequence.tokens):
-                rows.append(end_row - 1)
+                rows.append(end_row - drafted - 1)
                 sampled.append(sequence)
         if not sampled:
             return []
-        progress = sample(take_rows(logits, rows), sampled)
+        progress = self._speculator.verify(plan, logits, rows, sampled)
         for item in progress:
             if item.finish or item.error:
                 self.cancel(item.id)

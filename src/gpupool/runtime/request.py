@@ -44,6 +44,7 @@ class Request:
     logprobs: int | None = None  # how many alternatives to score beside each token. None: no scores
     score_prompt: bool = False  # needs `logprobs`
     background: bool = False  # it steps only when no other request would wait for it
+    speculate: bool = True  # False: no step carries a draft for it
     mask: LogitsMask | None = None
     # What the model takes beside the ids, such as pictures. Only a model that runs whole is given any.
     inputs: Callable[[], Mapping[str, Any]] = dict

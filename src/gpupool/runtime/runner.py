@@ -36,6 +36,9 @@ class RunnerStats:
     cache_misses: int = 0  # prompt tokens computed
     preemptions: int = 0
     tiers: dict[str, int] = field(default_factory=dict)  # this machine's, from their manager
+    drafted_tokens: int = 0  # that steps have checked
+    accepted_tokens: int = 0
+    draft_acceptance: float | None = None  # their ratio
 
 
 class Runner(Protocol):
@@ -63,6 +66,6 @@ class Runner(Protocol):
         """Start as many steps as the executor takes, without waiting for any."""
 
     def collect(self) -> list[Progress]:
-        """Wait for the oldest step. The list is empty if there was none, or if it only prefilled."""
+        """Wait for the oldest step, or a part of that time. A request has an item for each new token."""
 
     def close(self) -> None: ...

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from gpupool.modelspec.footprint import PAGE_SIZE as PAGE_SIZE
 from gpupool.runtime.tiers.moves import Moves
 
+SHORT_SPAN = 8  # tokens. Up to here, as in decoding or checking a draft, each attends on its own on a card
+GRAPH_ROWS = 64  # a card replays a step of short spans, and of so many rows at most, as a graph
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. Each attends to its sequence's pages, up to its own position."""

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +20,7 @@ from gpupool.engines.native.head import Head
 from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
+from gpupool.errors import ModelError
 from gpupool.hub import fetch_model, outline_folder, weights_id
 from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
@@ -59,15 +61,20 @@ class LLMEngine(LLMBaseEngine):
             if self.loaded:
                 return
             keys, options, ledger = self._keys, self._load_options(), self._keys.storage_ledger
-            layers = range(*map(int, keys.layers.split(":"))) if keys.layers else None
-            folder = fetch_model(
-                self.config["model_id"],
-                revision=keys.revision,
+            layers = keys.layer_range
+            fetch = partial(
+                fetch_model,
                 cache_dir=keys.models_dir,
                 allow_pickle=not keys.pool_model,  # the owner named it, and torch reads only its weights
-                allow_code=keys.trust_remote_code,
                 max_weight_bytes=weight_budget(options),
                 storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
+            )
+            if keys.draft:
+                options = replace(options, draft=fetch(keys.draft, revision=keys.draft_revision))
+            folder = fetch(
+                self.config["model_id"],
+                revision=keys.revision,
+                allow_code=keys.trust_remote_code,
                 kind="vision" if options.vision else "llm",
                 layers=layers,
             )
@@ -191,6 +198,7 @@ class LLMEngine(LLMBaseEngine):
             cpu_offload=keys.enable_cpu_offload,
             threads=keys.threads,
             trust_remote_code=keys.trust_remote_code,
+            draft_tokens=keys.draft_tokens,
         )
 
     def _disk_room(self, folder: Path) -> DiskRoom | None:
@@ -202,12 +210,12 @@ class LLMEngine(LLMBaseEngine):
         return DiskRoom(DataDir(keys.storage_ledger).kv_cache / name, room, weights_id(folder))
 
     def _build_loop(self, folder: Path, options: LoadOptions) -> StepLoop:
-        text_model = self._read_text(folder)
+        text_model = self._read_text(folder, options.draft)
         runner = load_runner(folder, options)  # last: it is the slowest, and nothing after it can fail
         return StepLoop(runner, text_model(runner.info), on_exit=self._stopped.set)
 
     def _build_part(self, folder: Path, layers: range, options: LoadOptions) -> StepLoop | Head | Stage:
-        text_model = None if layers.start else self._read_text(folder)
+        text_model = None if layers.start else self._read_text(folder, options.draft)
         weights = weights_id(folder)
         # The tensors of these layers alone might suggest another dtype than the whole checkpoint's.
         options = replace(
@@ -220,10 +228,15 @@ class LLMEngine(LLMBaseEngine):
             return StepLoop(model.alone(), text_model(model.info), on_exit=self._stopped.set)
         return Head(model, weights, self._stopped.set, self.timing, text_model(model.info))
 
-    def _read_text(self, folder: Path) -> Callable[[RunnerInfo], TextModel]:
+    def _read_text(self, folder: Path, draft: Path | None = None) -> Callable[[RunnerInfo], TextModel]:
         """Reads all but the weights now, and gives what completes the model once they are loaded."""
         keys = self._keys
         tokenizer = Tokenizer.load(folder, trust_remote_code=keys.trust_remote_code)
+        if draft and (difference := tokenizer.difference(draft)):
+            raise ModelError(
+                f"{keys.draft} cannot draft for {self._name}, since it has another tokenizer: {difference}. "
+                "Choose a smaller model of the same family as the draft model, or none."
+            )
         stops = stop_tokens(folder, tokenizer)
         weights = weights_id(folder)
 

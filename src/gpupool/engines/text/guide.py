@@ -101,7 +101,7 @@ class Guide:
 
     def prepare(self, generated: Sequence[int]) -> None:
         """Does the work of `allowed` ahead of the sampler, and raises where the answer cannot go on."""
-        if not self.allowed(generated).any():
+        if len(generated) >= self._followed and not self.allowed(generated).any():
             with self._lock:
                 matcher = self._matcher
                 cause = GrammarError(matcher) if matcher and matcher.is_error() else "no token fits it"

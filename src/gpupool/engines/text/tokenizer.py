@@ -16,6 +16,7 @@ from gpupool.modelspec.files import check_configs, read_object
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_REMEDY = "Check that the model's tokenizer files are there and whole."
 _CHARACTERS_PER_TOKEN = 4  # a first guess, which only sets how much of a long text is tried first
 
 
@@ -43,24 +44,26 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
-        remedy = "Check that the model's tokenizer files are there and whole."
-        check_configs(folder)
-        try:
-            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            if "trust_remote_code" in str(error):
-                raise ModelError(
-                    f"The tokenizer in {folder} needs the model's own code. "
-                    "Set trust_remote_code if you trust its author."
-                ) from error
-            cause = " ".join(str(error).split())
-            raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). {remedy}") from error
+        inner = _read(folder, trust_remote_code)
         if isinstance(inner.chat_template, str):  # an editor's byte order mark would open every prompt
             inner.chat_template = inner.chat_template.removeprefix("\ufeff")
         tokenizer = cls(inner)
         if tokenizer.special.issuperset(range(tokenizer._size)):  # what transformers makes of missing files
-            raise ModelError(f"The tokenizer in {folder} has no vocabulary. {remedy}")
+            raise ModelError(f"The tokenizer in {folder} has no vocabulary. {_REMEDY}")
         return tokenizer
+
+    def difference(self, folder: Path) -> str | None:
+        """The first id that another model's tokenizer spells otherwise. It may lack added tokens."""
+        ours, theirs = (
+            {token: piece for piece, token in inner.get_vocab().items()}
+            for inner in (self._inner, _read(folder, trust_remote_code=False))
+        )
+        for token in sorted(
+            (ours.keys() & theirs.keys()) | (ours.keys() - self._inner.added_tokens_decoder.keys())
+        ):
+            if ours[token] != theirs.get(token):
+                return f"its token {token} is {theirs.get(token)!r:.40}, not {ours[token]!r:.40}"
+        return None
 
     def encode(self, text: str) -> list[int]:
         """Exactly the text. A rendered chat holds its own BOS."""
@@ -112,6 +115,23 @@ class Tokenizer:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _read(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    check_configs(folder)
+    try:
+        inner: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"The tokenizer in {folder} needs the model's own code. "
+                "Set trust_remote_code if you trust its author."
+            ) from error
+        cause = " ".join(str(error).split())
+        raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). {_REMEDY}") from error
+    return inner
 
 
 def stop_tokens(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:

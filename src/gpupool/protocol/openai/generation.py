@@ -82,6 +82,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     stop: str | tuple[str, ...] | None = None
     ignore_eos: bool | None = None
+    speculation: bool | None = None
     min_tokens: Count | None = None
     response_format: ResponseFormat | None = None
 
@@ -173,4 +174,5 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
             logit_bias=bias,
             stop=tuple(filter(None, stop)),
             ignore_eos=bool(self.ignore_eos),
+            speculation=self.speculation is not False,
         )

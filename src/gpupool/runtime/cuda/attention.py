@@ -10,9 +10,8 @@ from triton import cdiv, next_power_of_2
 from gpupool.runtime.attention import AttentionRule, PagedAttention
 from gpupool.runtime.cuda import attention_kernels as kernels
 from gpupool.runtime.device import upload
-from gpupool.runtime.step import Layout, Step
+from gpupool.runtime.step import SHORT_SPAN, Layout, Step
 
-SHORT_SPAN = 8  # tokens. Up to here, as in decoding or checking a draft, each token attends on its own
 MAX_SPLITS = 32
 MIN_SPLITS = 4  # so that one long history among short ones is not left to a single program
 PROGRAMS = 512  # enough to fill the largest cards

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpupool.runtime.cuda.attention import SHORT_SPAN, SpanTables, token_spans
+from gpupool.runtime.cuda.attention import SpanTables, token_spans
 from gpupool.runtime.device import upload
 from gpupool.runtime.pages import pages_for
-from gpupool.runtime.step import Step
+from gpupool.runtime.step import GRAPH_ROWS, SHORT_SPAN, Step
 
-SIZES = (1, 2, 4, 8, 16, 32, 48, 64)  # rows. A step is padded to the next
+SIZES = (1, 2, 4, 8, 16, 32, 48, GRAPH_ROWS)  # rows. A step is padded to the next
 ROWS = SIZES[-1]
 
 
