@@ -71,7 +71,7 @@ def speed(engine: LLMEngine, streams: int, tokens: int, *, bound: bool) -> float
 
 def measure(model: str, pairs: int, streams: int, tokens: int) -> dict[str, list[float]]:
     """The two take turns at going first, so that drift favours neither."""
-    engine = LLMEngine({"model_id": model})
+    engine = LLMEngine({"model_id": model, "draft_tokens": 0})
     engine.load_model()
     speeds: dict[str, list[float]] = {"free": [], "schema": []}
     try:

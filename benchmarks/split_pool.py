@@ -36,13 +36,16 @@ class Answer(NamedTuple):
 class Pool:
     """Its workers have `keys` for the model. Unless those say otherwise: one thread, and no speculation."""
 
-    def __init__(self, stack: ExitStack, model: str, keys: Mapping[str, object]) -> None:
-        self.model = model
+    def __init__(
+        self, stack: ExitStack, model: str, draft: str | None, log_level: str, keys: Mapping[str, object]
+    ) -> None:
+        self.model, self._draft = model, draft
         self.workers: dict[str, Program] = {}
         self._stack = stack
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._settings = self._folder / "worker.yaml"
-        self._settings.write_text(json.dumps({"engines": {"llm": {"threads": 1, "draft_tokens": 0, **keys}}}))
+        engines = {"llm": {"threads": 1, "draft_tokens": 0, **keys}}
+        self._settings.write_text(json.dumps({"engines": engines, "log_level": log_level}))
         self._server = server = Program(self._folder / "server", ["server", "--port", "0"], {})
         stack.callback(server.kill)
         server.wait_for(server.data.url)
@@ -66,11 +69,11 @@ class Pool:
         worker.wait_for(lambda: "\nServer: " in worker.data.read("log"))
 
     def plan(self) -> PlanView:
-        return self.admin.plan_model(self.model, context=CONTEXT)
+        return self.admin.plan_model(self.model, draft=self._draft, context=CONTEXT)
 
     def load(self, members: int, stand_ins: int = 0) -> ModelView:
         self._server.wait_for(lambda: self.plan().fits)
-        self.admin.add_model(self.model, context=CONTEXT, keep_loaded=True)
+        self.admin.add_model(self.model, draft=self._draft, context=CONTEXT, keep_loaded=True)
         view = self.ready(stand_ins)
         if (found := sum(not part.stand_in for part in view.parts)) != members:
             sys.exit(f"error: the model was placed on {found} workers, not {members}")
@@ -105,9 +108,9 @@ class Pool:
 
 
 @contextmanager
-def pool(model: str, **keys: object) -> Iterator[Pool]:
+def pool(model: str, draft: str | None = None, log_level: str = "info", **keys: object) -> Iterator[Pool]:
     with ExitStack() as stack:
-        yield Pool(stack, model, keys)
+        yield Pool(stack, model, draft, log_level, keys)
 
 
 def fresh_prompt(tokens: int) -> list[int]:

@@ -48,6 +48,29 @@ def test_the_parts_of_a_model_need_what_the_whole_does(smol):
     assert head + rest == whole
 
 
+def test_a_draft_model_counts_on_the_head_alone_and_only_if_it_is_to_run(smol):
+    keys = {"model_id": str(smol), "context": 96}
+    draft = measure_model(keys, CPU)
+    for more, extra in [
+        ({}, draft),
+        ({"layers": "0:9", "kv_cache_gb": 1}, draft),
+        ({"layers": "9:30"}, 0),
+        ({"draft_tokens": 0}, 0),
+    ]:
+        alone = measure_model(keys | more, CPU)
+        assert measure_model(keys | more | {"draft_model_id": str(smol)}, CPU) == alone + extra
+
+
+def test_the_server_cannot_name_a_path_as_the_draft_model(smol):
+    keys = {
+        "model_id": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "draft_model_id": str(smol),
+        "pool_model": True,
+    }
+    with pytest.raises(ModelError, match="a path on this machine"):
+        measure_model(keys, CPU)
+
+
 def test_an_attached_server_needs_no_memory_and_no_download():
     assert measure_model({"model_id": "not/anywhere", "server_url": "http://127.0.0.1:1"}, CPU) == 0
 

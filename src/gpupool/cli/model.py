@@ -9,6 +9,7 @@ from gpupool.cli.display import cell, print_json
 from gpupool.cli.model_options import (
     Alias,
     Context,
+    Draft,
     KeepLoaded,
     Kind,
     ModelId,
@@ -37,6 +38,7 @@ def add(
     quantization: Quantization = None,
     context: Context = None,
     keep_loaded: KeepLoaded = False,
+    draft: Draft = None,
     as_json: AsJson = False,
     api_key: ApiKey = None,
     data_dir: DataFolder = None,
@@ -44,6 +46,7 @@ def add(
     """Place a model on the workers, whole or split, and start its download. Add it again to change it."""
     asked: dict[str, Any] = {"alias": alias, "type": kind, "revision": revision}
     asked |= {"quantization": quantization, "context": context, "keep_loaded": keep_loaded}
+    asked["draft"] = None if draft is None else located(draft)
     with connect(api_key, data_dir) as client:
         planned = client.add_model(located(model_id), **asked)
     if as_json:

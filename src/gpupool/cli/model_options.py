@@ -24,6 +24,10 @@ Context = Annotated[
 KeepLoaded = Annotated[
     bool, typer.Option("--keep-loaded", help="Load it now, and never unload it for idling.")
 ]
+Draft = Annotated[
+    str | None,
+    typer.Option(metavar="ID", help="A smaller model with the same tokenizer, to draft tokens for it."),
+]
 
 
 def located(model: str) -> str:

@@ -75,6 +75,8 @@ def print_models(models: Sequence["ModelView"]) -> None:
 def print_placement(model: "ModelView") -> None:
     """Its parts, rings and gaps, and the workers that do not hold it."""
     print(cell(f"{model.names[0]} is {_state(model)}. {model.problem or ''}"))
+    if model.draft:
+        print(cell(f"Draft model: {model.draft}"))
     for ring in model.rings:
         hops = (f"{each.worker} {_range(each.layers)}{' (relayed)' * each.relayed}" for each in ring.members)
         print(cell(f"Ring {ring.epoch}, {'closed' if ring.closed else 'joining'}: {' > '.join(hops)}"))

@@ -7,6 +7,7 @@ from gpupool.cli.display import print_json
 from gpupool.cli.model_options import (
     Alias,
     Context,
+    Draft,
     KeepLoaded,
     Kind,
     ModelId,
@@ -26,6 +27,7 @@ def plan(
     quantization: Quantization = None,
     context: Context = None,
     keep_loaded: KeepLoaded = False,
+    draft: Draft = None,
     as_json: AsJson = False,
     api_key: ApiKey = None,
     data_dir: DataFolder = None,
@@ -33,6 +35,7 @@ def plan(
     """Show where a model would be placed and how fast it would run, before any weights are downloaded."""
     asked: dict[str, Any] = {"alias": alias, "type": kind, "revision": revision}
     asked |= {"quantization": quantization, "context": context, "keep_loaded": keep_loaded}
+    asked["draft"] = None if draft is None else located(draft)
     with connect(api_key, data_dir) as client:
         planned = client.plan_model(located(model), **asked)
     if as_json:

@@ -42,6 +42,7 @@ class ModelOptions(TypedDict, total=False):
     quantization: str | None
     context: int | None
     keep_loaded: bool
+    draft: str | None
 
 
 class AdminCalls(Base):

@@ -16,6 +16,7 @@ class Footprint:
     width: int = 2  # bytes in one of those on a card. On a CPU they are float32
     whole_only: str | None = None  # why it cannot be split
     cpu_bytes: int | None = None  # of all the weights on a CPU, if it widens them to float32
+    draft: "Footprint | None" = None  # of the model that drafts for it, which the head holds too
 
     # What its speed depends on.
     hidden: int = 0  # values in a token's state
@@ -30,7 +31,8 @@ class Footprint:
     def need(self, layers: range | None = None, on_card: bool = False) -> int:
         """Bytes, for these layers or else all. A range from 0 includes the head."""
         layers = range(self.layers) if layers is None else layers
-        return self.weights(layers, on_card) + len(layers) * self.page_bytes(on_card)
+        draft = self.draft.need(None, on_card) if self.draft and layers.start == 0 else 0
+        return self.weights(layers, on_card) + len(layers) * self.page_bytes(on_card) + draft
 
     def weights(self, layers: range, on_card: bool = False) -> int:
         if self.cpu_bytes is not None and not on_card:

@@ -30,6 +30,7 @@ class Outline:
     download_bytes: int = 0
     revision: str | None = None  # a hub's commit. None for a folder
     gguf: bool = False
+    draft: "Outline | None" = None  # of the model that drafts for it
 
     @property
     def layers(self) -> int:
@@ -50,7 +51,16 @@ class Outline:
                 f"This {self.family} model cannot run as {quantization!r:.60}. {advice} quantization unset."
             )
         chosen = self.stored if quantization is None else self.quantized[quantization]
-        return replace(chosen, context=min(context or DEFAULT_CONTEXT, chosen.context))
+        context = min(context or DEFAULT_CONTEXT, chosen.context)
+        return replace(chosen, context=context, draft=self.draft and self.draft.footprint(None, context))
+
+    def with_draft(self, draft: "Outline") -> "Outline":
+        """Raises `ModelError` unless both run on pages."""
+        if self.whole_only:
+            raise ModelError(f"This model cannot check drafts: {self.whole_only}. Name no draft model.")
+        if draft.whole_only:
+            raise ModelError(f"The draft model cannot run on pages: {draft.whole_only}. Choose another.")
+        return replace(self, draft=draft, download_bytes=self.download_bytes + draft.download_bytes)
 
 
 def outline_model(

@@ -38,6 +38,14 @@ class Capacity(Struct, frozen=True):
     stages: bool = True  # False: the owner limits its tasks, which only a head or a whole model can count
 
 
+class DraftFiles(Struct, frozen=True, omit_defaults=True):
+    """Where a draft model comes from. The fields are as an `Assignment`'s."""
+
+    model: ModelName
+    revision: Label | None = None
+    served: ServerPath | None = None
+
+
 class Assignment(Struct, frozen=True, omit_defaults=True):
     """A model, or some of its layers, that a worker is to hold.
 
@@ -57,6 +65,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     loaded: bool = False  # load it now, and keep it. Else only download it, and load it on demand
     ring: Ring | None = None  # None: a part waits, as a stand-in. Of a pinned part, only this counts
     served: ServerPath | None = None  # where the server gives a folder's files to a worker's token
+    draft: DraftFiles | None = None  # for the whole model, or a head
 
 
 class Download(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """What an engine reports about a task: `Accepted`, then `Output`s. A `Failed` may end it at any point."""
 
+from collections import Counter
 from typing import Literal
 
 from msgspec import Struct
@@ -73,6 +74,10 @@ class Output(Struct, frozen=True, omit_defaults=True, tag="output"):
     deltas: tuple[Delta, ...]
     last: bool = False  # every choice has finished
     result: MediaResult | None = None  # in a media task's last output. Earlier ones only show progress
+
+    def token_counts(self) -> Counter[int]:
+        """By choice. One whose draft was accepted has several deltas."""
+        return Counter(delta.choice for delta in self.deltas for _ in delta.tokens)
 
 
 class Failed(Struct, frozen=True, tag="failed"):

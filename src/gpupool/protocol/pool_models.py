@@ -32,6 +32,7 @@ class ModelRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     quantization: _Label | None = None
     context: Annotated[int, Meta(ge=1, lt=2**31)] | None = None  # tokens
     keep_loaded: bool | None = None
+    draft: _Name | None = None  # a smaller model with the same tokenizer, named as `model` is
 
 
 class ModelName(Struct, frozen=True):
@@ -86,6 +87,7 @@ class ModelView(Struct, frozen=True, kw_only=True):
     quantization: str | None = None
     context: int = 0  # tokens. 0: it has none, or that is not known yet
     keep_loaded: bool = False
+    draft: str | None = None
     download_bytes: int | None = None
     layers: int = 0
     parts: tuple[PartView, ...] = ()

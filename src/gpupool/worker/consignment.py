@@ -113,6 +113,8 @@ class Consignment:
         model.status = replace(model.status, assigned=replace(assignment, ring=None), download=Download(0, 0))
         if assignment.served:
             model.source = ServerFolder(self._uplink.remote, assignment.served, self._uplink.token)
+        if assignment.draft and (served := assignment.draft.served):
+            model.draft_source = ServerFolder(self._uplink.remote, served, self._uplink.token)
         names = set(map(str.casefold, model.status.names))
         for own in [each for each in self._shelf.models if not each.status.assigned]:
             if names & set(map(str.casefold, own.status.names)):
@@ -143,6 +145,8 @@ class Consignment:
             "quantization": assignment.quantization,
             "context": assignment.context if assignment.type in ("llm", "vision") else None,
             "layers": layers and f"{layers.start}:{layers.end}",
+            "draft_model_id": assignment.draft and assignment.draft.model,
+            "draft_revision": assignment.draft and assignment.draft.revision,
         }
         return (
             keys | {key: value for key, value in theirs.items() if value is not None} | {"pool_model": True}

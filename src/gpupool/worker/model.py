@@ -50,6 +50,7 @@ class Model:
         self.status = ModelStatus(keys["model_id"], keys.get("alias"), "idle", type=kind, layers=layers)
         self.on_demand = False  # it is loaded only for a request, or while it is `kept`
         self.source: ServerFolder | None = None
+        self.draft_source: ServerFolder | None = None
         self.need: Need | None = None  # known once it has been fetched
         self.work = Workload(lambda command: None, around.on_events, around.timing)  # each run has its own
         self.loaded_at = self.used_at = self.used_live_at = -math.inf  # by the monotonic clock
@@ -70,6 +71,11 @@ class Model:
         """For the log."""
         layers = self.status.layers
         return f"{self.name} (layers {layers.start}:{layers.end})" if layers else self.name
+
+    @property
+    def downloads(self) -> list[str]:
+        """The ids of the models whose files it needs."""
+        return list(filter(None, (self.status.model, self.keys.get("draft_model_id"))))
 
     @property
     def kept(self) -> bool:

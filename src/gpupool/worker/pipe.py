@@ -47,6 +47,7 @@ class MeasureModel(Struct, frozen=True, tag="measure_model"):
     space: Space
     source: ServerFolder | None = None  # None: the hub, or a folder here
     keep: tuple[str, ...] | None = None  # the models whose downloads may not be deleted for room. None: all
+    draft_source: ServerFolder | None = None
 
 
 class FindModel(Struct, frozen=True, tag="find_model"):
@@ -102,6 +103,7 @@ class Need(Struct, frozen=True, tag="need"):
     bytes: int
     folder: str | None = None  # the copy of a server's folder
     context: int | None = None  # tokens
+    draft_folder: str | None = None  # as `folder`
 
 
 class Found(Struct, frozen=True, tag="found"):

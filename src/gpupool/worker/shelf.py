@@ -197,7 +197,7 @@ class Shelf:
         for model in due:
             urgent = model in self._wants or not model.status.assigned
             if model.need is None and (urgent or len(self.stock.errands) < _UNASKED_FETCHES):
-                self.stock.fetch(model, space, [each.status.model for each in self.models])
+                self.stock.fetch(model, space, [name for each in self.models for name in each.downloads])
         unsized = any(each.need is None and not each.on_demand for each in due)
         if unsized and now < self.stock.measured_at + self._timing.silence:
             return  # after that the others load without knowing a slow download's size

@@ -1,5 +1,6 @@
 """Fetching a model, and telling its need of memory. It runs in a child process, which can be ended."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gpupool.config import EngineConfig, EnginesConfig, LLMConfig
@@ -50,14 +51,33 @@ def measure_model(errand: MeasureModel) -> Need:
             served=errand.source and _served(errand.source),
         )
         outline = outline_folder(path, errand.kind, keys.dtype)
+    draft = _fetch_draft(errand, llm, room) if backend == "native" else None
+    if draft:
+        outline = replace(outline, draft=outline_folder(draft, "llm", "auto"))
     quantization = llm.quantization if llm.quantization in outline.quantized else None  # the engine judges it
     footprint = outline.footprint(quantization, errand.keys.get("context"))
     need = footprint.need(layers, space.on_card)
     if llm.kv_cache_gb is not None:
-        need = footprint.weights(layers or range(footprint.layers), space.on_card) + int(
-            llm.kv_cache_gb * _GB
-        )
-    return Need(need, str(path) if errand.source else None, footprint.context)
+        pages = len(layers or range(footprint.layers)) * footprint.page_bytes(space.on_card)
+        need += int(llm.kv_cache_gb * _GB) - pages
+    folder = str(path) if errand.source else None
+    return Need(need, folder, footprint.context, str(draft) if draft and errand.draft_source else None)
+
+
+def _fetch_draft(errand: MeasureModel, keys: LLMConfig, room: int) -> Path | None:
+    if keys.draft is None:
+        return None
+    if keys.pool_model and not errand.draft_source:
+        _check_hub_id(keys.draft)
+    return fetch_model(
+        keys.draft,
+        revision=keys.draft_revision,
+        cache_dir=keys.models_dir,
+        allow_pickle=not keys.pool_model,
+        max_weight_bytes=room,
+        storage=_storage(keys, errand.keep),
+        served=errand.draft_source and _served(errand.draft_source),
+    )
 
 
 def find_model(errand: FindModel) -> Found:

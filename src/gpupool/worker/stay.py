@@ -76,6 +76,8 @@ def load_keys(model: Model, share: Share | None, space: Space | None) -> dict[st
     keys = dict(model.keys)
     if model.need and model.need.folder:
         keys |= {"model_id": model.need.folder, "revision": None}
+    if model.need and model.need.draft_folder:
+        keys |= {"draft_model_id": model.need.draft_folder}
     if model.status.assigned:
         keys["alias"] = model.name  # as the engine's errors will call it
     if share and space:

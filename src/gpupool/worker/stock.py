@@ -62,7 +62,7 @@ class Stock:
         """For a pool model's sake, downloads may be deleted: any but those of the models in `keep`."""
         if model not in self.errands:
             kept = tuple(keep) if model.status.assigned else None
-            errand = MeasureModel(dict(model.keys), model.kind, space, model.source, kept)
+            errand = MeasureModel(dict(model.keys), model.kind, space, model.source, kept, model.draft_source)
             self.track(model, self._spawn(self._fetch(model, errand)))
 
     def stop_fetching(self, model: Model) -> None:

@@ -85,7 +85,7 @@ class Workload:
                 entry.tokens = max(map(len, event.body.prompts), default=0)
                 entry.tokens += max(map(len, entry.task.generated.values()), default=0)
             elif isinstance(event.body, Output):
-                entry.tokens += bool(event.body.deltas)
+                entry.tokens += max(event.body.token_counts().values(), default=0)
                 self.finished_any |= event.body.last
             if event.final:
                 self._forget(event.task)

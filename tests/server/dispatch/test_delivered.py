@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from gpupool.protocol.events import Accepted, Delta, Output
 from gpupool.server.dispatch.delivered import Delivered
 from tests.engines.scripted import CONTEXT, Sink, chat, make_task
 from tests.engines.tiny import EOS, byte_ids, ids
@@ -39,3 +40,10 @@ def test_no_token_echo_or_finish_is_lost_or_repeated(engine, runner, prompts, ec
         given += [delivered.take(output, own_cache=False) for output in rest]
         assert by_choice(given) == by_choice(whole)
         assert [output.last for output in given if output].count(True) == 1
+
+
+def test_a_smaller_context_shows_when_a_draft_brings_the_last_tokens_together():
+    task = make_task((5, 5), max_tokens=50)
+    delivered = Delivered(task, Accepted(((5, 5),), task.sampling), CONTEXT)
+    drafted = Output((Delta(0, (6,)), Delta(0, (7,)), Delta(0, (8,), finish="length")), last=True)
+    assert delivered.cut_short(drafted, context=5)

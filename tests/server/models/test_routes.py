@@ -1,8 +1,11 @@
 """The pool's models through the admin's routes, on real workers with scripted engines."""
 
 import asyncio
+import filecmp
 import hashlib
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +146,8 @@ async def test_a_mistake_is_refused_with_its_cause_and_stores_nothing(tmp_path, 
         ({"context": 0}, "context"),
         ({"quantization": "fp8"}, "fp8"),
         ({"revision": "v2"}, "no revisions"),
+        ({"draft": str(tmp_path / "nowhere")}, "neither a folder nor a hub id"),
+        ({"draft": str(folder), "type": "embedding"}, "cannot check drafts"),
         ({"keep_laoded": True}, "keep_laoded"),
     ]
     async with server(tmp_path / "pool") as rig:
@@ -151,6 +156,27 @@ async def test_a_mistake_is_refused_with_its_cause_and_stores_nothing(tmp_path, 
             assert (reply.status_code, cause in reply.json()["error"]["message"]) == (400, True), reply.text
         assert (await rig.http.post(UNLOAD_PATH, json={"model": "tiny"})).status_code == 404
         assert await rig.server.registry.models() == ()
+
+
+async def test_a_draft_model_is_stored_and_counted_and_only_the_head_fetches_it(tmp_path, folder):
+    draft = save_tiny(tmp_path / "draft", "llama", {"num_hidden_layers": 1, "tie_word_embeddings": True})
+    async with server(tmp_path) as rig:
+        alone = [
+            (await rig.http.post(PLAN_PATH, json={"model": str(each)})).json() for each in (folder, draft)
+        ]
+        both = await add(rig, folder, draft=str(draft))
+        for size in ("memory_bytes", "download_bytes"):
+            assert both[size] == sum(each[size] for each in alone)
+    async with server(tmp_path) as rig:
+        await asyncio.gather(lend(rig, "a", 1.2 * HALF), lend(rig, "b", 1.2 * HALF))
+        await until(lambda: "tiny" in rig.dispatcher.pool.listed and view(rig).state != "unavailable")
+        assert (await chat(rig)).status_code == 200
+        assert view(rig).draft == str(draft)
+    loads = [json.loads(bytes.fromhex(each)) for each in rig.journal("keys")]
+    head, stage = sorted(loads, key=lambda keys: keys["layers"])
+    assert "draft_model_id" not in stage
+    assert head["draft_model_id"] != str(draft)
+    assert filecmp.cmp(Path(head["draft_model_id"], "config.json"), draft / "config.json", shallow=False)
 
 
 async def test_a_name_stands_for_one_model_and_adding_again_changes_the_options(tmp_path, folder):

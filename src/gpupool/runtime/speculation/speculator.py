@@ -174,7 +174,7 @@ class Speculator:
             for each in plan.sequences
             if each.request.speculate
             and each.in_flight
-            and each.computed
+            and each.table.pages
             and each.room > 1
             and each.request.background == background
         ]

@@ -5,7 +5,7 @@ import math
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from gpupool.protocol.events import Accepted, Delta, Output, TaskError
+from gpupool.protocol.events import Accepted, Output, TaskError
 from gpupool.protocol.task_types import pictures_in
 from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Prompt, Sampling, TextPrompt, TokenPrompt
 
@@ -68,10 +68,11 @@ class Delivered:
 
     def cut_short(self, output: Output, context: int) -> bool:
         """Whether a choice ends here only because this engine has less context than the first one had."""
+        added = output.token_counts()
         return any(
             delta.finish == "length"
             and delta.choice not in self._finished
-            and context <= self._length_after(delta) < self._limit(delta.choice)
+            and context <= self._length(delta.choice) + added[delta.choice] < self._limit(delta.choice)
             for delta in output.deltas
         )
 
@@ -127,8 +128,8 @@ class Delivered:
     def _prompt_length(self, choice: int) -> int:
         return len(self.accepted.prompts[choice // self._task.n])
 
-    def _length_after(self, delta: Delta) -> int:
-        return self._prompt_length(delta.choice) + len(self._tokens.get(delta.choice, ())) + len(delta.tokens)
+    def _length(self, choice: int) -> int:
+        return self._prompt_length(choice) + len(self._tokens.get(choice, ()))
 
     def _limit(self, choice: int) -> int:
         cap = self.accepted.sampling.max_tokens

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpupool.modelspec.footprint import Footprint
 from gpupool.modelspec.outline import Outline
-from gpupool.protocol.assignments import Assignment
+from gpupool.protocol.assignments import Assignment, DraftFiles
 from gpupool.protocol.rings import BlockRange
 
 FILES_PATH = "/api/v1/model-files"
@@ -32,6 +32,7 @@ class PoolModel:
     keep_loaded: bool = False
     files: tuple[FolderFile, ...] | None = None  # of a folder
     unloaded_at: float | None = None  # when the admin last unloaded it
+    draft: "PoolModel | None" = None  # its outline is also in this one's
 
     @property
     def name(self) -> str:
@@ -54,9 +55,14 @@ class PoolModel:
         """Names a folder's contents."""
         return hashlib.sha256(msgspec.json.encode(self.files)).hexdigest()[:32] if self.files else None
 
+    @property
+    def served(self) -> str | None:
+        return self.version and f"{FILES_PATH}/{self.version}"
+
     def assignment(
         self, layers: BlockRange | None, card: int | None, size: int | None, loaded: bool
     ) -> Assignment:
+        draft = None if layers and layers.start else self.draft
         return Assignment(
             self.model,
             self.alias,
@@ -68,7 +74,8 @@ class PoolModel:
             card,
             size,
             loaded,
-            served=self.version and f"{FILES_PATH}/{self.version}",
+            served=self.served,
+            draft=draft and DraftFiles(draft.model, draft.outline.revision, draft.served),
         )
 
     def is_in(self, held: Assignment) -> bool:

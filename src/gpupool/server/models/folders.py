@@ -53,8 +53,9 @@ def _routes(registry: Registry) -> APIRouter:
 
     async def shared(version: str) -> PoolModel:
         for model in await registry.models():
-            if model.version == version:
-                return model
+            for each in (model, model.draft):
+                if each and each.version == version:
+                    return each
         raise TaskError("not_found", "The pool no longer has that model.")
 
     async def find(version: str, sha256: str) -> Path:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,21 @@ MAX_MODELS = 256
 
 def examine(request: ModelRequest, *, share: bool) -> PoolModel:
     """Read a model's sizes, and with `share` a folder's checksums. It blocks, and raises `TaskError`."""
-    for field in ("model", "alias", "revision", "quantization"):
+    for field in ("model", "alias", "revision", "quantization", "draft"):
         text = getattr(request, field)
         if text is not None and (not text.isprintable() or text != text.strip()):
             raise invalid(field, f"`{field}` must be printable, with no space at either end.")
+    model = _examine_one(request, share)
+    if request.draft is None:
+        return model
+    try:
+        draft = _examine_one(ModelRequest(request.draft), share)
+        return replace(model, outline=model.outline.with_draft(draft.outline), draft=draft)
+    except (ModelError, TaskError) as error:
+        raise invalid("draft", str(error)) from None
+
+
+def _examine_one(request: ModelRequest, share: bool) -> PoolModel:
     model, files = request.model, None
     quantization = request.quantization and request.quantization.lower()
     try:
@@ -110,9 +122,13 @@ def _read(connection: Connection) -> tuple[PoolModel, ...]:
 
 
 def _model(row: Row[Any]) -> PoolModel:
+    outline, draft = msgspec.json.decode(row.outline, type=Outline), None
+    if outline.draft:
+        name, files = msgspec.json.decode(row.draft, type=tuple[str, tuple[FolderFile, ...] | None])
+        draft = PoolModel(name, outline.draft, row.added_at, files=files)
     return PoolModel(
         row.model,
-        msgspec.json.decode(row.outline, type=Outline),
+        outline,
         row.added_at,
         row.alias,
         row.quantization,
@@ -120,6 +136,7 @@ def _model(row: Row[Any]) -> PoolModel:
         row.keep_loaded,
         row.files and msgspec.json.decode(row.files, type=tuple[FolderFile, ...]),
         row.unloaded_at,
+        draft,
     )
 
 
@@ -128,4 +145,5 @@ def _row(model: PoolModel) -> dict[str, object]:
     return {field: getattr(model, field) for field in plain} | {
         "outline": msgspec.json.encode(model.outline).decode(),
         "files": model.files and msgspec.json.encode(model.files).decode(),
+        "draft": model.draft and msgspec.json.encode((model.draft.model, model.draft.files)).decode(),
     }

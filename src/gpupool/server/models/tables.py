@@ -17,4 +17,5 @@ pool_models = Table(
     Column("outline", Text, nullable=False),  # JSON, so that a server starts without the hub
     Column("added_at", Double, nullable=False),
     Column("unloaded_at", Double),
+    Column("draft", Text),  # JSON: the draft model's id or folder, and its `files`
 )

@@ -106,6 +106,7 @@ def _added(
         quantization=model.quantization,
         context=model.footprint.context,
         keep_loaded=model.keep_loaded,
+        draft=model.draft and model.draft.model,
         download_bytes=model.outline.download_bytes,
         layers=model.outline.layers,
         parts=(*parts, *copies),
