@@ -6,11 +6,10 @@ import yaml
 
 from gpupool.config import WorkerConfig
 from gpupool.config.engines import MACHINE_KEYS
-from gpupool.config.section import Mark
 from tests.config.files import ROOT, load
 
 PAGE = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-USED, UNUSED = PAGE.split("## Downloads")[0].split("## Keys that this release does not use")
+KEYS = PAGE.split("## Downloads")[0]
 
 
 def code(cell):
@@ -38,21 +37,18 @@ def fields(section=WorkerConfig, prefix=""):
             yield prefix + key, field
 
 
-def test_every_key_is_listed_on_the_right_side():
-    keys = dict(fields()).keys()
-    unused = {key for key in keys if WorkerConfig.marked(Mark.UNUSED, key.split("."))}
-    assert documented(UNUSED).keys() == unused
-    assert documented(USED).keys() == keys - unused
+def test_every_key_is_listed():
+    assert documented(KEYS).keys() == dict(fields()).keys()
 
 
 def test_the_variables_are_right():
-    listed = {name: key for key, (names, _) in documented(USED + UNUSED).items() for name in names}
+    listed = {name: key for key, (names, _) in documented(KEYS).items() for name in names}
     assert listed == {name: ".".join(path) for name, path in WorkerConfig.variables()}
 
 
 def test_the_defaults_are_right():
     defaults = {key: field.get_default(call_default_factory=True) for key, field in fields()}
-    for key, (_, default) in documented(USED + UNUSED).items():
+    for key, (_, default) in documented(KEYS).items():
         if re.fullmatch("`[^`]+`|none", default):
             assert defaults[key] == (None if default == "none" else yaml.safe_load(default.strip("`"))), key
 

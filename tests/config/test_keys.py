@@ -12,7 +12,7 @@ from gpupool.worker.identity import Identity
 from tests.config.files import ROOT, load
 
 ENROLLED = Identity("w-1", "enrolled-token", "https://enrolled.test")
-FOR_A_LATER_RELEASE = """
+ELABORATE = """
 worker_id: null
 gpu: {device_id: [1, 0], model: RTX 3060, memory_gb: 12, count: 2}
 peer: {enabled: true, port: 9000}
@@ -76,25 +76,15 @@ def test_each_engine_has_a_variable_for_its_model():
     assert models == {kind: f"org/{kind}" for kind in gpupool.DEFAULT_ENGINE_CONFIGS}
 
 
-def test_keys_for_missing_features_are_kept_and_named():
-    config = load(FOR_A_LATER_RELEASE)
+def test_keys_for_larger_pools_are_read_and_saved():
+    config = load(ELABORATE)
     big, split = config.engines.llm
     assert (big.quantization, big.sglang.extra_args) == ("fp8", ["--log-level", "a b"])
     assert (split.layers, split.draft_tokens) == ("10:20", 4)
     assert config.engine_keys(split)["device_id"] == 1
-    assert config.unused() == [
-        *("peer.enabled", "peer.port"),
-    ]
+    assert config.unused() == []
     config.save("saved.yaml")
     assert load_config("saved.yaml") == config
-    assert load_config("saved.yaml").unused() == config.unused()
-
-
-def test_turning_a_missing_feature_off_is_no_cause_for_a_warning():
-    config = load("peer: {enabled: false}\nengines: {llm: {draft_tokens: 0, kv_disk_gb: 0, backend: auto}}")
-    assert config.unused() == []
-    load("").save("saved.yaml")
-    assert load_config("saved.yaml").unused() == []
 
 
 def test_auto_keeps_a_quantization_that_the_native_engine_then_refuses():

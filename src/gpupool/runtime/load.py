@@ -135,6 +135,7 @@ def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
         device_id=beside.device_id,
         context=context,
         max_memory_bytes=beside.max_memory_bytes,
+        kv_ram_bytes=0,
         cpu_offload=False,
         threads=beside.threads,
         max_batch=1,

@@ -126,7 +126,8 @@ class PagedRunner:
         return progress + failures
 
     def close(self) -> None:
-        del self._executor, self._speculator.drafter
+        del self._executor
+        self._speculator.drafter = None
         self._resources.close()
 
     def _plan(self) -> _AnyPlan | None:

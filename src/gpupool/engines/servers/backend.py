@@ -53,6 +53,9 @@ class Backend:
     def check(self) -> None:
         self.refuse("layers", "Only the native backend splits a model")
         self.refuse("draft_model_id", "Name the draft model in the backend's own terms, under extra_args")
+        for tier in ("kv_ram_gb", "kv_disk_gb"):
+            if getattr(self.keys, tier):
+                self.refuse(tier, "Only the native backend has the KV cache's tiers")
         # The server's own parser refuses any other that it does not know.
         if self.keys.quantization in ("int4", "squeezellm"):
             raise ConfigError(
