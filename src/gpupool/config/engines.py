@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from gpupool.config.backends import LlamaCppConfig, SGLangConfig, VLLMConfig
-from gpupool.config.section import AnyCase, ConfigError, Env, Folder, Mark, Secret, Section
+from gpupool.config.section import AnyCase, ConfigError, Env, Folder, Secret, Section
 from gpupool.modelspec.quantization import Quantization
 
 TaskType = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]

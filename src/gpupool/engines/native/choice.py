@@ -60,6 +60,7 @@ class Choice:
             generated=generated,
             cache_salt=task.cache_salt,
             background=task.lane == "batch",
+            speculate=sampling.speculation,
             logprobs=task.logprobs,
             score_prompt=self._owes_echo and task.logprobs is not None,
             mask=self._guide,
