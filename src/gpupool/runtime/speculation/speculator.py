@@ -230,15 +230,15 @@ class Speculator:
         self._prices.record(len(plan.sequences), len(plan.step.tokens), seconds, prefill=flight.prefill)
         if flight.idle_from is not None:
             self._waits.append(back_at - flight.idle_from)
-        if price is None:
+        if not any(sequence.request.speculate for sequence in plan.sequences):
             return
-        rows = sum(map(len, plan.drafts.values()))
-        extra = flight.sent_at - flight.planned_at + rows * price.row
-        self._tokens = _PACE_MEMORY * self._tokens + 1 + sum(taken.values()) / len(plan.sequences)
-        self._steps = _PACE_MEMORY * self._steps + 1 + extra / price.step
-        if self.drafter:
+        saved = 0.0
+        if price:
+            extra = flight.sent_at - flight.planned_at + sum(map(len, plan.drafts.values())) * price.row
+            self._tokens = _PACE_MEMORY * self._tokens + 1 + sum(taken.values()) / len(plan.sequences)
+            self._steps = _PACE_MEMORY * self._steps + 1 + extra / price.step
             token = price.step / max(self._scheduler.running, 1)
-            modelled = (each for each in flight.modelled if each in taken)
-            self.drafter.earn(
-                seconds, sum(taken[s] * token - len(plan.drafts[s]) * price.row for s in modelled)
-            )
+            for each in taken.keys() & flight.modelled:
+                saved += taken[each] * token - len(plan.drafts[each]) * price.row
+        if self.drafter:
+            self.drafter.earn(seconds, saved)
