@@ -94,7 +94,8 @@ def test_an_answer_whose_draft_is_lost_with_its_ring_goes_on_in_another(plain, d
     with Circle(head, stage) as circle:
         circle.tamper = lose_the_third_step
         head.submit(task, sink)
-        broken = sink.answer(task)
+        circle.broken()
+    broken = sink.answer(task)
     assert broken.last.code == "interrupted"
     assert 2 < (cut := len(broken.tokens)) < 30
     with Circle(head, *others):

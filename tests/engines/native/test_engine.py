@@ -39,6 +39,7 @@ def test_every_key_reaches_the_hub_and_the_runtime(start, runner, tiny, tmp_path
         kv_cache_bytes=2**29,
         cpu_offload=False,
         threads=3,
+        draft_tokens="auto",
     )
     assert (info.model, info.alias, info.context) == ("owner/model", "small", CONTEXT)
 
