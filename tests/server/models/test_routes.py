@@ -1,11 +1,9 @@
 """The pool's models through the admin's routes, on real workers with scripted engines."""
 
 import asyncio
-import filecmp
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -158,7 +156,7 @@ async def test_a_mistake_is_refused_with_its_cause_and_stores_nothing(tmp_path, 
         assert await rig.server.registry.models() == ()
 
 
-async def test_a_draft_model_is_stored_and_counted_and_only_the_head_fetches_it(tmp_path, folder):
+async def test_a_draft_model_is_stored_and_counted_and_only_the_head_is_given_it(tmp_path, folder):
     draft = save_tiny(tmp_path / "draft", "llama", {"num_hidden_layers": 1, "tie_word_embeddings": True})
     async with server(tmp_path) as rig:
         alone = [
@@ -172,11 +170,15 @@ async def test_a_draft_model_is_stored_and_counted_and_only_the_head_fetches_it(
         await until(lambda: "tiny" in rig.dispatcher.pool.listed and view(rig).state != "unavailable")
         assert (await chat(rig)).status_code == 200
         assert view(rig).draft == str(draft)
+        (model,) = await rig.server.registry.models()
+        url = model.assignment(None, None, None, False).draft.served
+        token = {"Authorization": f"Bearer {rig.server.enrolment.trust('one')}"}
+        weights = (draft / "model.safetensors").read_bytes()
+        served = await rig.http.get(f"{url}/{hashlib.sha256(weights).hexdigest()}", headers=token)
+        assert served.content == weights
     loads = [json.loads(bytes.fromhex(each)) for each in rig.journal("keys")]
     head, stage = sorted(loads, key=lambda keys: keys["layers"])
-    assert "draft_model_id" not in stage
-    assert head["draft_model_id"] != str(draft)
-    assert filecmp.cmp(Path(head["draft_model_id"], "config.json"), draft / "config.json", shallow=False)
+    assert (head["draft_model_id"], stage.get("draft_model_id")) == (str(draft), None)
 
 
 async def test_a_name_stands_for_one_model_and_adding_again_changes_the_options(tmp_path, folder):
