@@ -28,7 +28,8 @@ def save_model(folder, variant="llama", **settings):
 
 @contextmanager
 def loaded(folder, layers=None, timing=PATIENT, **keys):
-    engine = LLMEngine({"model_id": str(folder), "layers": layers, "threads": 1} | keys)
+    """Unless `keys` ask for drafts, a step gives one token, so that a test can count steps."""
+    engine = LLMEngine({"model_id": str(folder), "layers": layers, "threads": 1, "draft_tokens": 0} | keys)
     engine.timing = timing
     engine.load_model()
     try:

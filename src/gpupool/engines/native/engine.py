@@ -13,6 +13,7 @@ from gpupool.config import DEFAULT_ENGINE_CONFIGS, ConfigError, LLMConfig
 from gpupool.config.datadir import DataDir
 from gpupool.distributed.stage import Stage
 from gpupool.engines.base import EventSink
+from gpupool.engines.failures import NOT_LOADED
 from gpupool.engines.generation import LLMBackend
 from gpupool.engines.hardware import gigabytes
 from gpupool.engines.llm import LLMBaseEngine
@@ -33,8 +34,6 @@ from gpupool.runtime.load import load_layers, load_runner, weight_budget
 from gpupool.runtime.options import DiskRoom, DTypeName, LoadOptions
 from gpupool.runtime.runner import RunnerInfo
 from gpupool.runtime.sampler import SAMPLER_VERSION
-
-_NOT_LOADED = "The model is not loaded. Call load_model() first."
 
 
 class LLMEngine(LLMBaseEngine):
@@ -151,7 +150,7 @@ class LLMEngine(LLMBaseEngine):
                 "and leads no ring of the others now.",
             )
         else:
-            refusal = Failed("unavailable", _NOT_LOADED)
+            refusal = NOT_LOADED
         sink([Event(task.id, task.attempt, 0, refusal)])
 
     def cancel(self, task_id: str) -> None:
@@ -268,7 +267,7 @@ class LLMEngine(LLMBaseEngine):
             return loop.runner.info
         if member := self._member:
             return member.model.info
-        raise TaskError("unavailable", _NOT_LOADED)
+        raise TaskError(NOT_LOADED.code, NOT_LOADED.message)
 
     def _taking(self) -> StepLoop | None:
         """The loop that takes tasks now."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from gpupool.distributed.executor import RingExecutor
 from gpupool.distributed.member import Member
 from gpupool.distributed.seat import Seat
-from gpupool.engines.native.loop import UNLOADED, StepLoop
+from gpupool.engines.failures import UNLOADED
+from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.protocol.events import Failed
 from gpupool.protocol.timing import Timing

@@ -11,6 +11,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from gpupool.engines.base import EventSink
+from gpupool.engines.failures import UNLOADED, breakdown, failure_of
 from gpupool.engines.native.admission import admit
 from gpupool.engines.native.choice import Choice
 from gpupool.engines.native.hidden import admit_step, start_step, step_output
@@ -25,7 +26,6 @@ from gpupool.runtime.sessions import SessionStep
 log = logging.getLogger(__name__)
 
 _TOKENIZING_THREADS = 32  # started as needed, so that long prompts hold up no short one
-UNLOADED = Failed("unavailable", "The model was unloaded. Try again.")
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ class StepLoop:
             else:
                 self._post(partial(self._begin, run, *self.prepare(task, self.model)))
         except Exception as error:  # noqa: BLE001 (it becomes the task's last event)
-            self._post(partial(self._emit, run, _failure(error)))
+            self._post(partial(self._emit, run, failure_of(error)))
 
     def _main(self) -> None:
         try:
@@ -126,7 +126,7 @@ class StepLoop:
             self.error = error
         with self._lock:
             if self.error is not None:
-                self._refusal = Failed("engine_crashed", f"The engine broke down: {_cause(self.error)}")
+                self._refusal = breakdown(self.error)
             refusal, runs = self._refusal, list(self._runs.values())
         assert refusal is not None
         try:
@@ -206,7 +206,7 @@ class StepLoop:
         try:
             yield
         except Exception as error:  # noqa: BLE001
-            self._emit(run, _failure(error))
+            self._emit(run, failure_of(error))
 
     def _emit(self, run: _Run, body: Accepted | Output | Failed) -> None:
         event = Event(run.task.id, run.task.attempt, run.next_index, body)
@@ -243,14 +243,3 @@ class StepLoop:
                 log.exception("Events could not be delivered, so their tasks are cancelled")
                 for run, _ in entries:
                     self._retire(run)
-
-
-def _failure(error: Exception) -> Failed:
-    if isinstance(error, TaskError):
-        return error.failure
-    log.error("A task failed", exc_info=error)
-    return Failed("engine_error", f"The engine failed on this request: {_cause(error)}")
-
-
-def _cause(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
