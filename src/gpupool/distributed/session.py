@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -127,7 +127,7 @@ class DistributedInferenceSession:
             self._tokens, self._steps = self._tokens + len(rows), self._steps + 1
             self._seconds += self.last_used - started
         result = torch.cat(outputs).reshape(inputs.shape)
-        return cast(States, result.to(inputs.device) if isinstance(inputs, torch.Tensor) else result.numpy())
+        return result.to(inputs.device) if isinstance(inputs, torch.Tensor) else result.numpy()
 
     def get_stats(self) -> dict[str, float]:
         return {

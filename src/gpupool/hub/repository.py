@@ -7,8 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, get_cached_repo_tree, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+)
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from gpupool.errors import AccessError, ModelError

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 
 from gpupool.errors import GpupoolError
-from gpupool.protocol.frames import Label
+from gpupool.protocol.assignments import Label
 
 JOIN_PATH = "/api/v1/join"
 LEAVE_PATH = "/api/v1/leave"

@@ -28,7 +28,7 @@ class KVCachePool:
         # In one block, a page of every layer is copied by one kernel. Apple's GPU limits a block's size.
         counts = [1] * len(layers) if device.type == "mps" else [len(layers)]
         blocks = [torch.empty((count, *shape), dtype=dtype, device=device) for count in counts]
-        self._layers = dict(zip(layers, (layer for block in blocks for layer in block), strict=True))
+        self._layers = dict(zip(layers, (layer for block in blocks for layer in block.unbind()), strict=True))
         # The same memory as opaque words: [layers, pages, words].
         self.blocks = [block.flatten(2).view(torch.int32) for block in blocks]
 

@@ -61,7 +61,9 @@ class OneShotEngine(BaseEngine, Generic[K]):
                     model = on_passing_thread(lambda: self._load(folder, device))
             except torch.OutOfMemoryError as error:
                 raise ModelError(_TOO_LARGE) from error
-            loop = TaskLoop(lambda runs: self._step(model, runs), model.max_batch, self._stopped.set)
+            loop: TaskLoop[Any] = TaskLoop(
+                lambda runs: self._step(model, runs), model.max_batch, self._stopped.set
+            )
             self._running = model, loop
             self.device = str(device)
             self.loaded = True

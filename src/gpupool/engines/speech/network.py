@@ -74,7 +74,7 @@ class _Layer:
 
     def _by_head(self, x: torch.Tensor, parts: int) -> torch.Tensor:
         """To [parts, rows, heads, positions, head size]."""
-        return x.unflatten(2, (parts, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        return torch.unflatten(x, 2, (parts, self._heads, -1)).permute(2, 0, 3, 1, 4)
 
 
 class _DecoderLayer(_Layer):

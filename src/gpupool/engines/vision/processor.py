@@ -7,7 +7,10 @@ from typing import Any
 
 from PIL import Image
 from transformers import AutoProcessor, BatchFeature
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+from transformers.models.auto.processing_auto import (  # type: ignore[attr-defined]
+    PROCESSOR_MAPPING_NAMES,
+    processor_class_from_name,
+)
 
 from gpupool.errors import ModelError
 from gpupool.modelspec.files import check_configs, read_object

@@ -39,7 +39,8 @@ def wrong_type(needs: Needs, offers: Collection[Offer], listed: ModelView | None
 
 
 def unknown_model(pool: Pool, needs: Needs) -> Failed:
-    models = [*(offer.model for offer in pool.offers()), *pool.catalogue.models]
+    models: list[ModelStatus | ModelView] = [offer.model for offer in pool.offers()]
+    models += pool.catalogue.models
     names = {name for model in models if _permitted(needs, model) for name in model.names}
     known = ", ".join(sorted(names)) or "none"
     message = f"There is no model {needs.model[:_LONGEST_QUOTE]!r}. This pool's models: {known}."

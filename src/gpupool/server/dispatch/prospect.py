@@ -43,7 +43,7 @@ def _placed(needs: Needs, listed: ModelView) -> Prospect:
         reason = f"{name} cannot run now. {listed.problem}"
     elif listed.needs_guests and not needs.guests:
         reason = f"{name} needs a guest's machine, and this key does not allow guests. Use a key that does."
-    elif not needs.cross_region and needs.region not in map(str.casefold, listed.regions):
+    elif not needs.cross_region and needs.region not in [each.casefold() for each in listed.regions]:
         reason = f"No machine in the region {needs.region!r:.{_LONGEST_QUOTE}} serves {name}."
     elif listed.context and listed.context < needs.window:
         reason = f"No other machine has the same build of {name} with enough context."
