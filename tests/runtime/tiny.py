@@ -148,7 +148,7 @@ def relative_error(got, expected):
     return float(((got - expected).norm() / expected.norm()).nan_to_num(torch.inf))
 
 
-def save_packed(folder, source, stated):
+def save_packed(folder, source, stated, packer=None):
     """An AWQ or GPTQ checkpoint of random codes in `folder`. `source` then holds its weights, plain."""
     generator, group = torch.Generator().manual_seed(0), stated["group_size"]
     tensors, packed = {name: t.clone() for name, t in load_file(source / "model.safetensors").items()}, {}
@@ -171,7 +171,9 @@ def save_packed(folder, source, stated):
         zeros = torch.randint(6, 11, (int(group_of.max()) + 1, outputs), generator=generator)
         scales = (torch.rand(zeros.shape, generator=generator) / 64 + 0.01).half()
         tensors[name] = ((codes - zeros[group_of]) * scales[group_of].float()).T.contiguous()
-        if stated["quant_method"] == "awq":
+        if packer:
+            parts = packer(tensors[name], scales, zeros, group_of)
+        elif stated["quant_method"] == "awq":
             columns = (0, 2, 4, 6, 1, 3, 5, 7)
             parts = {"qweight": words(codes, columns), "qzeros": words(zeros, columns)}
         else:
