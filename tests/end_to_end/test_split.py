@@ -31,21 +31,20 @@ def one_machine():
 
 
 @pytest.fixture(scope="module")
-def split(tmp_path_factory):
+def engine():
+    with forking() as command:
+        yield command
+
+
+@pytest.fixture(scope="module")
+def split(tmp_path_factory, engine):
     """The pool, and what `model add` printed. Each test leaves it fit for those after it."""
     with pool(tmp_path_factory.mktemp("split"), resume_wait=300, load_wait=300) as it:
-        for worker in [it.lend(name, CAP) for name in "abc"]:
+        for worker in [it.lend("a", CAP), *(it.lend(name, CAP, engine=engine) for name in "bc")]:
             worker.wait_ready()
         added = it.command("model", "add", MODEL, "--alias", "smol", "--context", CONTEXT, "--json")
         assert added.returncode == 0, added.stderr
         yield it, json.loads(added.stdout)
-
-
-@pytest.fixture(scope="module")
-def engine():
-    """For the workers after the first three."""
-    with forking() as command:
-        yield command
 
 
 def come_back_relayed(worker, engine):

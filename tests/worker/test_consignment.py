@@ -154,6 +154,14 @@ async def test_a_head_takes_tasks_only_in_a_closed_ring_which_a_restarted_stage_
         assert (it.alive, [each.ring for each in it.status.models]) == ([], [None, None])
 
 
+async def test_a_rings_signs_of_life_are_no_work_and_a_direct_call_knows_its_route(tmp_path):
+    async with pool_lender(tmp_path) as it:
+        await it.assign(HEAD, TAIL)
+        await close_ring(it, 1)
+        assert [model.worked_at - model.loaded_at for model in it.worker._shelf.models] == [0, 0]
+        assert it.desk.route("split") == ("one", "one")
+
+
 async def test_a_part_that_is_no_longer_kept_is_unloaded_and_no_request_brings_it_back(tmp_path):
     async with pool_lender(tmp_path, peer={"enabled": False}) as it:
         await it.assign(HEAD)

@@ -20,6 +20,7 @@ _HIDDEN, _INTERMEDIATE, _HEADS, _KV_HEADS, _HEAD_DIM = 1024, 2816, 16, 4, 64
 _LAYER_WEIGHTS = _HIDDEN * (2 * (_HEADS + _KV_HEADS) * _HEAD_DIM + 3 * _INTERMEDIATE)
 _LAYERS = 10  # 225 MB: too much for most processors' caches
 _ROWS = 128
+_SHORT, _LONG = 128, 1024  # tokens before a timed step: in an answer, and half way through a long prompt
 _PEAK_SHARE = 0.65  # of a bare copy's or product's speed, which a whole model is taken to reach
 
 
@@ -38,17 +39,19 @@ def measure_pace(device_id: int = 0, threads: int | None = None) -> tuple[float,
 
 
 def _on_cpu_kernels(threads: int) -> tuple[float, float]:
-    pages = pages_for(_ROWS)
     with closing(load_kernels(threads)) as kernels:
         weights = _Filler()
 
-        def seconds(layers: int, rows: int, tries: int) -> float:
-            shard = CpuLlama(kernels, weights, range(1, 1 + layers))
-            shard.attach(KVCachePool(shard.layers, pages, _KV_HEADS, _HEAD_DIM, torch.float32, CPU))
-            step, states = Step([Span(0, rows, array("i", range(pages)))], []), torch.ones(rows, _HIDDEN)
-            return _quickest(lambda: shard.forward(step, states), tries) / layers
+        def seconds(layers: int, before: int, rows: int, tries: int) -> float:
+            shard, pages = CpuLlama(kernels, weights, range(1, 1 + layers)), pages_for(before + rows)
+            shard.attach(pool := KVCachePool(shard.layers, pages, _KV_HEADS, _HEAD_DIM, torch.float32, CPU))
+            for layer in shard.layers:
+                pool[layer].zero_()
+            step = Step([Span(before, rows, array("i", range(pages)))], [])
+            return _quickest(lambda: shard.forward(step, torch.ones(rows, _HIDDEN)), tries) / layers
 
-        return 2 * _LAYER_WEIGHTS / seconds(_LAYERS, 1, 6), 2 * _LAYER_WEIGHTS * _ROWS / seconds(1, _ROWS, 3)
+        work = _ROWS * (2 * _LAYER_WEIGHTS + 4 * _HIDDEN * (_LONG + _ROWS / 2))  # as the planner counts it
+        return 2 * _LAYER_WEIGHTS / seconds(_LAYERS, _SHORT, 1, 6), work / seconds(1, _LONG, _ROWS, 3)
 
 
 def _quickest(work: Callable[[], object], tries: int) -> float:
