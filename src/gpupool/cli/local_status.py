@@ -51,7 +51,7 @@ def _rows(status: LocalStatus) -> Iterator[tuple[str, str]]:
     yield "Tasks", f"{running:,} running, {status.tasks_finished:,} finished since it started"
     yield (
         "Traffic",
-        f"{status.sent_bytes / 2**20:,.2f} MB to the server, {status.received_bytes / 2**20:,.2f} MB from it",
+        f"{status.sent_bytes / 2**20:,.2f} MB sent, {status.received_bytes / 2**20:,.2f} MB received",
     )
 
 
