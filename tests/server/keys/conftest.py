@@ -30,6 +30,7 @@ class CuedStream:
 
     def __init__(self, task, steps):
         self.accepted = Accepted(((0,) * 5,) * len(task.prompts), task.sampling, "print")
+        self.prompt_tokens = 5 * len(task.prompts)
         self.model = next(m.alias for m in MODELS if task.model.casefold() in map(str.casefold, m.names))
         self.shares, self.stages = Counter(), {}
         self._steps = steps
