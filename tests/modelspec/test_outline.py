@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from gpupool.errors import ModelError
 from gpupool.hub import outline_folder
 from gpupool.modelspec.families import FAMILIES
-from gpupool.modelspec.outline import Outline, text_config
+from gpupool.modelspec.outline import Outline, outline_model, text_config
 from gpupool.modelspec.quantization import GRIDS, tensor_bytes
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.memory import Room, plan_memory
@@ -79,3 +79,8 @@ def test_a_config_that_describes_no_model_is_refused(smol, tmp_path, change):
 def test_a_quantisation_that_cannot_run_is_refused_with_those_that_can(smol):
     with pytest.raises(ModelError, match=r"cannot run as 'awq'\. Choose int8 or int4"):
         outline_folder(smol).footprint("awq")
+
+
+def test_a_speech_model_is_not_taken_for_a_language_model():
+    with pytest.raises(ModelError, match="GPU_WHISPER_MODEL"):
+        outline_model("llm", {"model_type": "whisper"}, {})

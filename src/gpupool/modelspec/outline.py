@@ -68,6 +68,10 @@ def outline_model(
 ) -> Outline:
     """`opaque_bytes` are those of weight files that have no header, such as pickled ones."""
     family = str(config.get("model_type") or config.get("_class_name") or "unknown")
+    if family == "whisper" and kind != "whisper":  # a language model's loader would take its decoder alone
+        raise ModelError(
+            "This is a speech model. Name it in GPU_WHISPER_MODEL, or add it as the type whisper."
+        )
     try:
         text = text_config(config)
         why = _why_whole(kind, config, text, opaque_bytes)
