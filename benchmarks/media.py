@@ -26,7 +26,7 @@ from gpupool.errors import GpupoolError
 
 SHARE, SECONDS = 1.1, 0.010  # a call may take that many times the library's time, plus that long
 _REST = 0.02  # seconds between calls, in which the other side's threads stop spinning
-_WARM_UPS = 2
+_WARM_UPS = 1
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The calls that `media.py` times: for each type of model, the same work in its library and on its route."""
 
+import base64
+import io
 import random
 import runpy
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx2
+from spoken import recording
 
 from gpupool.errors import GpupoolError
 from gpupool.hub import fetch_model
@@ -99,4 +102,79 @@ def _images(scratch: Path) -> tuple[str, list[Case]]:
     return str(folder), [case(32, 2), case(64, 20)]
 
 
-SUITES: dict[str, Suite] = {"embedding": _embedding, "rerank": _rerank, "image_gen": _images}
+def _speech(scratch: Path) -> tuple[str, list[Case]]:
+    """The library is handed decoded samples, and the pool the file."""
+    import numpy as np
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    from gpupool.engines.speech.audio import RATE, read_sound
+
+    model = "openai/whisper-tiny"
+    folder = fetch_model(model, kind="whisper")
+    processor: Any = WhisperProcessor.from_pretrained(folder)
+    library: Any = WhisperForConditionalGeneration.from_pretrained(folder)
+
+    def transcribe(sound: Any) -> object:
+        whole = {"truncation": False, "padding": "longest"} if len(sound) > 30 * RATE else {}
+        inputs = processor(
+            sound, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole
+        )
+        return processor.batch_decode(library.generate(**inputs, language="en", return_timestamps=True))
+
+    def case(seconds: int) -> Case:
+        file = recording(seconds)[0]
+        sound = np.concatenate(list(read_sound(io.BytesIO(file))))
+        return Case(
+            f"{len(sound) / RATE:.0f} s of speech",
+            partial(transcribe, sound),
+            partial(post, path="/v1/audio/transcriptions", files={"file": file}, data={"language": "en"}),
+        )
+
+    return model, [case(1), case(60)]
+
+
+def _vision(scratch: Path) -> tuple[str, list[Case]]:
+    """Both sides read each picture as one tile."""
+    import torch
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    folder = fetch_model(model, kind="vision")
+    processor: Any = AutoProcessor.from_pretrained(folder)
+    library: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    Image.radial_gradient("L").resize((512, 384)).convert("RGB").save(file := io.BytesIO(), "JPEG")
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    def case(pictures: int, tokens: int) -> Case:
+        question = {"type": "text", "text": "Describe this."}
+
+        def answer() -> object:
+            turn = {"role": "user", "content": [*[{"type": "image"}] * pictures, question]}
+            inputs = processor(
+                text=processor.apply_chat_template([turn], add_generation_prompt=True),
+                images=[Image.open(file) for _ in range(pictures)],
+                size={"longest_edge": 512},
+                return_tensors="pt",
+            )
+            length = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+            return processor.batch_decode(library.generate(**inputs, **length, do_sample=False))
+
+        parts = [*[{"type": "image_url", "image_url": {"url": url}}] * pictures, question]
+        body = {"model": model, "messages": [{"role": "user", "content": parts}], "max_tokens": tokens}
+        return Case(
+            f"{pictures} picture{'s' * (pictures > 1)}, {tokens} tokens out",
+            answer,
+            partial(post, path="/v1/chat/completions", json=body | {"temperature": 0, "ignore_eos": True}),
+        )
+
+    return model, [case(1, 4), case(2, 32)]
+
+
+SUITES: dict[str, Suite] = {
+    "embedding": _embedding,
+    "rerank": _rerank,
+    "image_gen": _images,
+    "whisper": _speech,
+    "vision": _vision,
+}

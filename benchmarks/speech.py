@@ -42,7 +42,13 @@ def prepare_peer(root: Path, model: str) -> tuple[Path, Path]:
             "import sys; sys.path.append(sys.argv.pop(1)); "
             "from ctranslate2.converters.transformers import main; main()"
         )
-        flags = ["--model", str(fetch_model(model)), "--output_dir", str(converted), "--force"]
+        flags = [
+            "--model",
+            str(fetch_model(model, kind="whisper")),
+            "--output_dir",
+            str(converted),
+            "--force",
+        ]
         subprocess.run(
             [sys.executable, "-c", script, packages, *flags, "--copy_files", "tokenizer.json"], check=True
         )
