@@ -178,6 +178,7 @@ class _Stopwatch:
         self._prefill_seconds = 0.0
         self._prefill = 0.0
         self._steps = 0
+        self._tokens = 0  # of one choice, in those steps: a step whose draft was accepted gives several
         self._step_seconds = 0.0  # as if each step had held one sequence
 
     def note(self, index: int, body: Accepted | Output, task: GenerateTask, offer: Offer) -> None:
@@ -192,6 +193,7 @@ class _Stopwatch:
                 self._prefill_seconds = elapsed if offer.tasks == 1 else 0.0
             else:
                 self._steps += 1
+                self._tokens += max(body.token_counts().values(), default=1)
                 self._step_seconds += elapsed / slowdown(min(offer.urgent + offer.batched, offer.max_batch))
         if isinstance(body, Output) and body.last and body.deltas:
             computed = self._prompt_tokens - body.deltas[-1].cached
@@ -199,4 +201,4 @@ class _Stopwatch:
                 self._prefill = self._prefill_seconds / computed
 
     def read(self) -> Speed:
-        return Speed(self._step_seconds / self._steps if self._steps >= _LEAST_STEPS else 0.0, self._prefill)
+        return Speed(self._step_seconds / self._tokens if self._steps >= _LEAST_STEPS else 0.0, self._prefill)
