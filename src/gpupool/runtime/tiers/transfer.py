@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -96,7 +97,9 @@ class OnCard:
         self._piece = max(_PIECE_BYTES // (4 * block[:, 0].numel()), 1)  # pages
         self._stream = torch.cuda.Stream(block.device) if block.is_cuda else None
         self._gathered: torch.Tensor | None = None  # which that stream may still be reading
-        self._unpacker = ThreadPoolExecutor(1, thread_name_prefix="page copies")
+        # A thread begins on card 0, where a wait would take memory from a card that may not be lent.
+        choose_card = partial(torch.cuda.set_device, block.device) if block.is_cuda else None
+        self._unpacker = ThreadPoolExecutor(1, "page copies", choose_card)
         self._arrivals: deque[Future[None]] = deque()
 
     def save(self, pages: Sequence[int], targets: Sequence[Words]) -> list[Future[None]]:
@@ -135,10 +138,10 @@ class OnCard:
         self._gathered = block.index_select(1, ids)
         staged = torch.empty(self._gathered.shape, dtype=block.dtype, pin_memory=True)
         side.wait_stream(main)
-        with torch.cuda.stream(side):
+        with torch.cuda.device(block.device), torch.cuda.stream(side):  # the latter alone would wake card 0
             staged.copy_(self._gathered, non_blocking=True)
-        arrived = torch.cuda.Event(blocking=True)
-        arrived.record(side)
+            arrived = torch.cuda.Event(blocking=True)
+            arrived.record(side)
         return staged, arrived.synchronize
 
 
