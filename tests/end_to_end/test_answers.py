@@ -124,7 +124,8 @@ def test_only_the_engines_process_loads_torch(up):
 
 
 def test_a_killed_engine_comes_back_and_the_stream_goes_on(up):
-    request = {"prompt": "Once", "max_tokens": 100, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    slow = {"ignore_eos": True, "speculation": False}  # with drafts, the answer could end before the kill
+    request = {"prompt": "Once", "max_tokens": 100, "temperature": 0, "extra_body": slow}
     with up.sdk.completions.create(model=ALIAS, stream=True, **request) as stream:
         chunks = [next(stream)]
         up.children()[0].kill()

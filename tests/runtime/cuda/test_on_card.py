@@ -85,6 +85,17 @@ def test_every_batch_size_preempted_or_not_answers_as_the_cpu_does(tiny):
             assert (runner.stats.preemptions > 0) == (pool_bytes == 2**19)
 
 
+@pytest.mark.parametrize(("length", "modelled"), [("auto", False), (5, False), (5, True), (20, True)])
+def test_drafts_within_the_graphs_and_past_them_change_no_answer(tiny, length, modelled):
+    requests = [*mixed_requests(9), Request(9, [7] * 40, 30, SamplingParams(logit_bias={7: 100.0}))]
+    with running(tiny("qwen2")) as runner:
+        expected = answers(runner, requests)
+    draft = tiny("qwen2") if modelled else None
+    with running(tiny("qwen2"), device="cuda", draft_tokens=length, draft=draft) as runner:
+        assert answers(runner, requests) == expected
+        assert length == "auto" or runner.stats.accepted_tokens > 0
+
+
 @pytest.mark.parametrize("limit", [None, 500_000], ids=["on the card", "spilled"])
 def test_pages_leave_the_card_and_come_back_without_waiting_for_it_to_evict(tiny, monkeypatch, limit):
     monkeypatch.setattr("gpupool.runtime.tiers.costs.Costs.prefilled", lambda *_: None)
