@@ -96,7 +96,7 @@ class Contest:
         )
 
     def _tally(self) -> tuple[int, ...]:
-        logs = "".join(worker.data.read("log") for worker in self._pool.workers.values())
+        logs = "\n".join(worker.data.read("log") for worker in self._pool.workers.values())
         return tuple(map(int, [("0", "0"), *_TALLY.findall(logs)][-1]))
 
 
