@@ -129,7 +129,7 @@ def _load_paged(
 
 
 def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
-    """As it is stored, on the model's device, with pages for one context."""
+    """On the model's device, with pages for one context. On a CPU it is int8, which changes only guesses."""
     options = LoadOptions(
         device=beside.device,
         device_id=beside.device_id,
@@ -145,6 +145,8 @@ def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
         config, checkpoint, dtype, reason = _open(folder, options)
         if reason:
             raise ModelError(f"It cannot run on pages: {reason}. Choose another.")
+        if pick_device(options) == CPU and not getattr(config, "quantization_config", None):
+            options = replace(options, quantization="int8")
         return _load_paged(config, checkpoint, dtype, None, options)
     except ModelError as error:
         raise ModelError(f"The draft model cannot be loaded. {error}") from error
