@@ -93,12 +93,14 @@ def generate_ms(model: Any, streams: int, length: int) -> tuple[float, float]:
     return first, (timed(33) - first) / 32
 
 
-@torch.inference_mode()
-def logprob_errors(runner: Runner, model: Any) -> dict[str, float]:
-    """Mean distance from float32 of an answer's log probabilities: ours, and transformers' in bfloat16."""
-    prompt = random_prompt(300)
+def scored_answer(runner: Runner, prompt: list[int]) -> list[Progress]:
     run = steps(runner, [Request(next(request_ids), prompt, CHECKED_TOKENS, logprobs=0)])
-    progress = [item for _, items in run for item in items]
+    return [item for _, items in run for item in items]
+
+
+@torch.inference_mode()
+def logprob_errors(prompt: list[int], progress: list[Progress], model: Any) -> dict[str, float]:
+    """Mean distance from float32 of an answer's log probabilities: ours, and transformers' in bfloat16."""
     ids = torch.tensor([prompt + [item.tokens[0] for item in progress]], device=CARD)
 
     def scored() -> torch.Tensor:
@@ -143,10 +145,10 @@ def time_generate(model: Any) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--layers", type=int, default=28, help="fewer, for a card that cannot hold two copies"
-    )
+    parser.add_argument("--layers", type=int, default=28, help="fewer for a card under 24 GB: 0.6 GB each")
     layers = parser.parse_args().layers
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no card here. Run this on a machine with one, and a CUDA build of torch.")
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
     bandwidth = measure_bandwidth(CARD)
@@ -156,9 +158,10 @@ def main() -> None:
     # A step reads every weight but the embedding's.
     step_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed_tokens" not in name)
     times = {"transformers.generate": time_generate(model)}
-    sizes = {}
+    sizes, prompt = {}, random_prompt(300)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
+        model.cpu()  # a gaming card holds one copy
         for name, changes in PATHS.items():
             return_memory()
             before, start = torch.cuda.memory_allocated(), time.perf_counter()
@@ -169,12 +172,13 @@ def main() -> None:
                 if options.tuned and runner.info.kernels != "tuned":
                     sys.exit(f"The kernels failed their self-check for {name}.")
                 if not changes:
-                    errors = logprob_errors(runner, model)
+                    answer = scored_answer(runner, prompt)
                 times[name] = (
                     time_runner(runner) if options.tuned else {SINGLE: decode_ms(runner, 1, 125, tokens=16)}
                 )
                 print(name, times[name], file=sys.stderr)
 
+    errors = logprob_errors(prompt, answer, model.to(CARD))
     ours = times["bfloat16"]
     single = ours[SINGLE]
     report = {

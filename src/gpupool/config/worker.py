@@ -16,7 +16,6 @@ from gpupool.config.section import AnyCase, Env, Folder, Mark, Port, Secret, Sec
 from gpupool.config.sources import Draft
 
 
-
 def _words(value: object) -> object:
     return re.findall(r"[^\s,\uff0c]+", value) if isinstance(value, str) else value
 

@@ -27,6 +27,8 @@ triton.runtime.driver.set_active(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
 )
+for launcher in ("attention", "linear"):
+    sys.modules[f"gpupool.runtime.cuda.{launcher}"].is_before_ampere = lambda _: target.arch < 80
 run = triton.JITFunction.run
 
 

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from gpupool.runtime.attention import AttentionRule, PagedAttention
 from gpupool.runtime.cuda import attention_kernels as kernels
-from gpupool.runtime.device import upload
+from gpupool.runtime.device import is_before_ampere, upload
 from gpupool.runtime.step import SHORT_SPAN, Layout, Step
 
 MAX_SPLITS = 32
@@ -53,7 +53,9 @@ def attend(cache: torch.Tensor, query: torch.Tensor, tables: SpanTables, rule: A
     _, heads, head_dim = query.shape
     kv_heads = cache.shape[2]
     group, block_d = heads // kv_heads, max(next_power_of_2(head_dim), 16)
-    block_n = min(max(KEY_BLOCK_BYTES // (block_d * cache.element_size()), 16), 64)
+    # Without tensor cores, blocks are widened to float32, and such a card has only 64 KiB for them.
+    width = 4 if is_before_ampere(cache.device) else cache.element_size()
+    block_n = min(max(KEY_BLOCK_BYTES // (block_d * width), 16), 64)
     out = query.new_empty(query.shape)
 
     def launch(spans: torch.Tensor, target: torch.Tensor, parts: int, block_m: int, split: bool) -> None:
