@@ -34,6 +34,8 @@ from gpupool.runtime.request import Request
 CHUNK = 512
 OUR_KINDS: list[Quantization | None] = [None, "int8", "int4"]
 THEIR_KINDS = ["f16", "q8_0", "q4_0"]
+# Ollama's converter does not name this model's way of splitting words, and llama.cpp would use another.
+TOKENIZER = "tokenizer.ggml.pre=str:smollm,tokenizer.ggml.add_bos_token=bool:false"
 
 
 def read_text(path: Path, skip: int) -> str:
@@ -64,6 +66,7 @@ def theirs(layout: Layout, text: str, chunks: int, kind: str) -> float:
         (file := Path(scratch, "text")).write_text(text, encoding="utf-8")
         command = [layout.program("llamacpp-tools", "llama-perplexity"), "-m", str(layout.gguf(kind))]
         sizes = f"-c {CHUNK} -b {CHUNK} --chunks {chunks} -t {THREADS} --no-escape --no-warmup"
+        sizes += f" --override-kv {TOKENIZER}"
         result = subprocess.run([*command, "-f", file, *sizes.split()], capture_output=True, errors="replace")
     if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)):
         raise GpupoolError(f"llama-perplexity gave no estimate: {result.stderr[-300:]}")
