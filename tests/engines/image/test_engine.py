@@ -2,11 +2,13 @@
 
 import base64
 import io
+import logging
 import threading
 from contextlib import contextmanager
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers import (
     DiffusionPipeline,
     FlowMatchEulerDiscreteScheduler,
@@ -107,8 +109,52 @@ def test_bad_params_are_refused_with_their_cause(engine, params, cause):
     assert refusal.value.failure.code == "invalid_request"
 
 
-def test_weights_that_exist_only_in_half_precision_load(tmp_path):
-    stable_diffusion().to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+def test_running_out_of_memory_fails_that_picture_and_leaves_no_trace(engine, library):
+    decoder = engine._running[0]._pipeline.vae
+
+    def widen_and_fail(*_):
+        decoder.double()
+        torch.empty(2**60, dtype=torch.uint8)
+
+    hook = decoder.decoder.register_forward_pre_hook(widen_and_fail)
+    with hook, pytest.raises(TaskError, match="ran out of memory"):
+        engine.inference({"prompt": "cat"})
+    result = engine.inference({"prompt": "cat", "seed": 1})
+    assert pixels(result["image_base64"]) == drawn(library, "cat", 1, num_inference_steps=3)
+
+
+@pytest.mark.parametrize("way", ["components", "layers"])
+def test_an_offloaded_pipeline_draws_the_same_picture_after_a_failure(folder, library, way):
+    """With the CPU in the card's place."""
+    with loaded(folder, default_steps=2) as engine:
+        painter = engine._running[0]
+        if way == "components":
+            painter._pipeline.enable_model_cpu_offload(device="cpu")
+        else:  # as enable_sequential_cpu_offload does, whose "cpu:0" torch takes for another device
+            for name in ("text_encoder", "unet", "vae"):
+                cpu_offload(painter._pipeline.components[name], torch.device("cpu"))
+        hook = painter._denoiser.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        with hook, pytest.raises(TaskError, match="ran out of memory"):
+            engine.inference({"prompt": "cat"})
+        result = engine.inference({"prompt": "cat", "seed": 1})
+    assert pixels(result["image_base64"]) == drawn(library, "cat", 1, num_inference_steps=2)
+
+
+def test_the_end_of_a_long_prompt_is_never_logged(engine, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("diffusers"), "propagate", True)
+    engine.inference({"prompt": "a " * 80 + "secret", "steps": 1})
+    assert "secret" not in caplog.text
+
+
+def test_a_picture_that_the_safety_checker_blacks_out_is_an_error(engine, monkeypatch):
+    monkeypatch.setattr(engine._running[0]._pipeline, "run_safety_checker", lambda image, *_: (image, [True]))
+    with pytest.raises(TaskError, match="safety checker"):
+        engine.inference({"prompt": "cat", "steps": 1})
+
+
+@pytest.mark.parametrize(("dtype", "variant"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
+def test_weights_that_exist_only_in_half_precision_load(tmp_path, dtype, variant):
+    stable_diffusion().to(dtype).save_pretrained(tmp_path, variant=variant)
     with loaded(tmp_path, default_width=16, default_height=8) as engine:
         result = engine.inference({"prompt": "cat", "steps": 1})
     assert (result["width"], result["height"]) == (16, 8)

@@ -54,7 +54,6 @@ class Painter(OneShotModel[ImageTask]):
                 raise invalid("n", f"The pictures take over {MAX_MEDIA_BYTES} bytes. Ask for fewer at once.")
         run.finish(Images(tuple(pngs), picture.width, picture.height))
 
-    @torch.inference_mode(False)  # under which offloaded layers cannot be moved
     def _draw(self, run: Run[ImageTask], settings: dict[str, object], seed: int) -> Image:
         steps = 0
 
