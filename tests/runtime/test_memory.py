@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpupool.errors import ModelError
 from gpupool.modelspec.families import FAMILIES
 from gpupool.modelspec.spec import ModelSpec
-from gpupool.runtime.memory import GIB, Room, plan_memory
+from gpupool.runtime.memory import GIB, Room, plan_memory, shared_context
 from gpupool.runtime.options import DiskRoom, LoadOptions
 
 SEVEN_B = ModelSpec(FAMILIES["qwen2"], 28, 4, 128, 152064, 32768, False, (466_000_000,) * 28, 2_180_000_000)
@@ -80,3 +80,15 @@ def test_without_offload_the_error_names_it():
         ModelError, match=r"needs 14\.2\d GiB, and may use 8\.00 GiB of the card.*enable_cpu_offload"
     ):
         plan(8 * GIB, cpu_offload=False)
+
+
+@pytest.mark.parametrize(("spare", "on_card"), [(2, True), (5, True), (20, True), (2, False), (5, False)])
+def test_a_draft_model_leaves_the_model_a_context_as_long_as_its_own(spare, on_card):
+    small = ModelSpec(FAMILIES["qwen3"], 28, 8, 128, 152064, 32768, True, (31_000_000,) * 28, 311_000_000)
+    total = WEIGHTS + spare * GIB
+    room = Room(total, 64 * GIB) if on_card else Room(None, total)
+    context = shared_context(SEVEN_B, 2, range(28), small, 2, room, LoadOptions())
+    left = total - small.weight_bytes(range(28)) - context * 28 * 2 * 8 * 128 * (2 if on_card else 4)
+    result = plan(left) if on_card else plan(None, left, max_memory_bytes=left)
+    assert result.card_layers == 28 * on_card
+    assert result.context == pytest.approx(context, abs=48)

@@ -27,7 +27,7 @@ from gpupool.runtime.device import (
 )
 from gpupool.runtime.llama_weights import is_llama_shaped
 from gpupool.runtime.loader import ShardedModelLoader
-from gpupool.runtime.memory import plan_memory, too_large
+from gpupool.runtime.memory import plan_memory, shared_context, too_large
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.paged_model import PagedModel
 from gpupool.runtime.runner import OUT_OF_MEMORY, Runner, RunnerInfo
@@ -120,7 +120,7 @@ def _load_paged(
             )
         held, draft = layers or range(count), None
         if options.draft:  # first, since the model's pages take all the memory that is left
-            draft = _load_draft(options.draft, min(options.context, weights.spec.context), options)
+            draft = _load_draft(options.draft, weights, held, options)
             resources.callback(draft.close)
             if options.max_memory_bytes:
                 options = replace(options, max_memory_bytes=max(options.max_memory_bytes - draft.bytes, 1))
@@ -128,12 +128,11 @@ def _load_paged(
         return replace(model, draft_tokens=options.draft_tokens, draft=draft)
 
 
-def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
+def _load_draft(folder: Path, model: ModelWeights, held: range, beside: LoadOptions) -> PagedModel:
     """On the model's device, with pages for one context. On a CPU it is int8, which changes only guesses."""
     options = LoadOptions(
         device=beside.device,
         device_id=beside.device_id,
-        context=context,
         max_memory_bytes=beside.max_memory_bytes,
         kv_ram_bytes=0,
         cpu_offload=False,
@@ -145,9 +144,14 @@ def _load_draft(folder: Path, context: int, beside: LoadOptions) -> PagedModel:
         config, checkpoint, dtype, reason = _open(folder, options)
         if reason:
             raise ModelError(f"It cannot run on pages: {reason}. Choose another.")
-        if pick_device(options) == CPU and not getattr(config, "quantization_config", None):
+        device = pick_device(options)
+        if device == CPU and not getattr(config, "quantization_config", None):
             options = replace(options, quantization="int8")
-        return _load_paged(config, checkpoint, dtype, None, options)
+        spec = ModelWeights(config, checkpoint, dtype, options.quantization, device).spec
+        context = shared_context(
+            model.spec, model.dtype.itemsize, held, spec, dtype.itemsize, room_on(device, beside), beside
+        )
+        return _load_paged(config, checkpoint, dtype, None, replace(options, context=context))
     except ModelError as error:
         raise ModelError(f"The draft model cannot be loaded. {error}") from error
 

@@ -89,6 +89,29 @@ def plan_memory(
     raise too_large(needed, room, options)
 
 
+def shared_context(
+    spec: ModelSpec,
+    width: int,
+    held: range,
+    draft: ModelSpec,
+    draft_width: int,
+    room: Room,
+    options: LoadOptions,
+) -> int:
+    """The context to give a draft model, so that it leaves the model room for one as long."""
+    on_card = room.card is not None
+    own, drafts = (
+        2 * each.kv_heads * PAGE_SIZE * each.head_dim * layers * (value if on_card else 4)
+        for each, layers, value in ((spec, len(held), width), (draft, draft.layers, draft_width))
+    )  # bytes in a page
+    spare = room.ram if room.card is None else room.card
+    pages = (spare - spec.weight_bytes(held) - draft.weight_bytes(range(draft.layers))) // (own + drafts)
+    if options.kv_cache_bytes is not None:
+        pages = min(pages, options.kv_cache_bytes // own)
+    least = USEFUL_CONTEXT if on_card and options.cpu_offload else LEAST_CONTEXT
+    return min(options.context, spec.context, max(pages * PAGE_SIZE, least))
+
+
 def too_large(needed: int, room: Room, options: LoadOptions) -> ModelError:
     free = (
         f"{room.ram / GIB:.2f} GiB of RAM" if room.card is None else f"{room.card / GIB:.2f} GiB of the card"
