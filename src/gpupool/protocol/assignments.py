@@ -23,6 +23,7 @@ class Card(Struct, frozen=True):
     memory_bytes: Bytes  # for weights and pages, were no engine loaded, within the owner's cap
     bandwidth: Rate  # bytes of weights read while decoding
     flops: Rate  # while prefilling, at two for each weight and token
+    beyond_cap_bytes: Bytes = 0  # more that is free. Engines' overhead comes out of this first
 
 
 class Capacity(Struct, frozen=True):

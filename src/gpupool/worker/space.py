@@ -34,7 +34,13 @@ def measure_space(errand: MeasureSpace) -> Space:
     device = cast(Any, pick_device(options[numbers[0]]).type)
     spill = available_ram() if device == "cuda" else 0  # Apple's GPU shares the RAM
     cards = tuple(
-        Card(number, device, min(room, cap or room), *measure_pace(number, errand.threads))
+        Card(
+            number,
+            device,
+            min(room, cap or room),
+            *measure_pace(number, errand.threads),
+            max(room - (cap or room), 0),
+        )
         for number, room in free.items()
         if errand.in_full
     )

@@ -12,6 +12,7 @@ from tests.server.models.test_routes import CHAT, WHOLE, add, lend, view
 from tests.server.rig import server, task, until
 
 ONE = 0.001  # GB. The model's weights and one context take 0.00077
+BEAT = 0.2  # seconds. Each costs a decision of the reconciler
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def states(rig):
 
 async def test_past_the_wait_a_request_hears_of_the_download_and_a_job_waits_on(tmp_path, folders):
     (tmp_path / "download").touch()
-    async with server(tmp_path, load_wait=0.3) as rig:
+    async with server(tmp_path, beat=BEAT, load_wait=0.4) as rig:
         await lend(rig, "one", WHOLE)
         await add(rig, folders[0])
         await until(lambda: rig.journal("fetching") and rig.offers("one")[0].model.download.total_bytes)
@@ -51,13 +52,13 @@ async def test_past_the_wait_a_request_hears_of_the_download_and_a_job_waits_on(
 
 
 async def test_a_job_waits_out_live_use_and_a_request_does_not(tmp_path, folders, monkeypatch):
-    async with server(tmp_path) as rig:
+    async with server(tmp_path, beat=BEAT) as rig:
         await lend(rig, "one", ONE)
         await add(rig, folders[0])
         await add(rig, folders[1], alias="Other")
         assert (await chat(rig)).status_code == 200
         job = await submit(rig, params={"model": "other"})
-        await until(lambda: rig.offers("one")[1].loads_asked > 20 and not rig.offers("one")[1].model.download)
+        await until(lambda: rig.offers("one")[1].loads_asked > 5 and not rig.offers("one")[1].model.download)
         assert (states(rig), len(rig.journal("loading"))) == ({"Tiny": "ready", "Other": "idle"}, 1)
         monkeypatch.setattr(placement, "LIVE_USE", 0)
         assert (await ended(rig, job))["status"] == "completed"
@@ -66,7 +67,7 @@ async def test_a_job_waits_out_live_use_and_a_request_does_not(tmp_path, folders
 
 
 async def test_a_job_gets_the_spare_pages_of_a_kept_model_that_nobody_uses(tmp_path, folders):
-    async with server(tmp_path) as rig:
+    async with server(tmp_path, beat=BEAT) as rig:
         await lend(rig, "one", 2 * ONE)
         await add(rig, folders[0], keep_loaded=True)
         await until(lambda: states(rig) == {"Tiny": "ready"})
@@ -77,7 +78,7 @@ async def test_a_job_gets_the_spare_pages_of_a_kept_model_that_nobody_uses(tmp_p
 
 async def test_a_worker_without_access_is_named_and_a_removed_model_takes_no_jobs(tmp_path, folders):
     (tmp_path / "gated").touch()
-    async with server(tmp_path) as rig:
+    async with server(tmp_path, beat=BEAT) as rig:
         await lend(rig, "one", WHOLE)
         await add(rig, folders[0])
         await until(lambda: view(rig).state == "unavailable")
@@ -90,7 +91,7 @@ async def test_a_worker_without_access_is_named_and_a_removed_model_takes_no_job
 
 
 async def test_a_named_model_that_waits_for_its_turn_is_listed(tmp_path):
-    async with server(tmp_path) as rig:
+    async with server(tmp_path, beat=BEAT) as rig:
         worker = rig.make_worker(gpu={"max_memory_gb": 1.5})
         await rig.stack.enter_async_context(worker.running())
         for name in "ab":
@@ -101,7 +102,7 @@ async def test_a_named_model_that_waits_for_its_turn_is_listed(tmp_path):
 
 
 async def test_a_removed_models_live_answer_may_finish(tmp_path, folders):
-    async with server(tmp_path) as rig:
+    async with server(tmp_path, beat=BEAT) as rig:
         await lend(rig, "one", WHOLE)
         await add(rig, folders[0])
         outcome = await rig.begin(task("tiny", tokens=100, delay=0.01))

@@ -29,7 +29,7 @@ class Room:
 
     def free(self, worker: str, capacity: Capacity, name: str, *, firm_only: bool = False) -> dict[int, int]:
         """By card, the bytes that the model of that name could have, with what it has taken itself."""
-        free = {card.number: card.memory_bytes for card in capacity.cards}
+        free = {card.number: card.memory_bytes + card.beyond_cap_bytes for card in capacity.cards}
         allowed = sum(free.values()) if capacity.cap_bytes is None else capacity.cap_bytes
         for other, holding, firm in self._taken.get(worker, ()):
             if other != name and (firm or not firm_only) and holding.card in free:
