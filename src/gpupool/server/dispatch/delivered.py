@@ -43,7 +43,8 @@ class Delivered:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(self._prompt_tokens)
+        """Those that the model has read. Counting a prompt spends nothing of a key's budget."""
+        return 0 if self._task.count_only else sum(self._prompt_tokens)
 
     @property
     def full_window(self) -> int:
