@@ -33,6 +33,8 @@ def open_choices(config: WorkerConfig, chat: bool) -> list[Named]:
             keys = config.engine_keys(entries[0] if entries else EngineConfig())
             if keys.get("layers"):
                 raise ConfigError("engines.llm.layers needs a model_id: say which model's layers they are")
+            if keys.get("server_url") or keys.get("sglang", {}).get("use_server_mode"):
+                raise ConfigError("engines.llm.server_url needs a model_id: say which model that server runs")
             if kind in asked:
                 choices.append(Named(cast(ModelType, kind), keys))
     return choices
