@@ -1,6 +1,5 @@
 """A JSON answer and a tool call that are long enough to be interrupted."""
 
-from itertools import islice
 from typing import Literal
 
 import openai
@@ -16,16 +15,16 @@ class Tour(pydantic.BaseModel):
 
 TOUR_TOOL = openai.pydantic_function_tool(Tour)
 _SCHEMA = {"name": "Tour", "schema": TOUR_TOOL["function"]["parameters"]}
-_ASKED = (
-    {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
-    {"tools": [TOUR_TOOL], "tool_choice": {"type": "function", "function": {"name": "Tour"}}},
-)
+ASKED = {  # by the finish reason of each
+    "stop": {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
+    "tool_calls": {"tools": [TOUR_TOOL], "tool_choice": {"type": "function", "function": {"name": "Tour"}}},
+}
 
 
-def _streams(sdk, model):
+def ask(sdk, model, finish, **more):
     messages = [{"role": "user", "content": "Plan a tour."}]
     options = {"model": model, "messages": messages, "temperature": 0.9, "seed": 7, "stream": True}
-    return [sdk.chat.completions.create(**options, **asked) for asked in _ASKED]
+    return sdk.chat.completions.create(**options | ASKED[finish] | more)
 
 
 def _written(chunk):
@@ -42,15 +41,14 @@ def _outline(chunks):
     return list(map(_written, chunks)), calls, [choice.finish_reason for choice in choices]
 
 
-def check_that_a_fault_changes_neither(sdk, model, fault):
-    undisturbed = [list(stream) for stream in _streams(sdk, model)]
-    streams = _streams(sdk, model)
-    openings = [list(islice(stream, 8)) for stream in reversed(streams)][::-1]
-    fault()
-    finishes = ("stop", "tool_calls")
-    for stream, opening, expected, finish in zip(streams, openings, undisturbed, finishes, strict=True):
-        chunks = [*opening, *stream]
-        assert "".join(map(_written, opening)).startswith('{"title"')
-        assert _outline(chunks) == _outline(expected)
-        assert (chunks[-1].choices[0].finish_reason, chunks[-1].gpupool["recoveries"]) == (finish, 1)
-        Tour.model_validate_json("".join(map(_written, chunks)))
+def read_into_the_json(stream):
+    chunks = []
+    while not "".join(map(_written, chunks)).startswith('{"title"'):
+        chunks.append(next(stream))
+    return chunks
+
+
+def check_recovered(chunks, undisturbed, finish):
+    assert _outline(chunks) == _outline(undisturbed)
+    assert (chunks[-1].choices[0].finish_reason, chunks[-1].gpupool["recoveries"]) == (finish, 1)
+    Tour.model_validate_json("".join(map(_written, chunks)))

@@ -34,6 +34,7 @@ class MockBackend(MockServer):
         self.thinks = False
         self.knows_tools = True
         self.incremental = False
+        self.unknown_key = None  # a request that has it is refused
         self.refusal = None  # the body and status for any request for an answer
         self.fault = None  # after so many pieces: "cut", "hang", or a frame to end with
         self.requests = []  # each path and body
@@ -58,6 +59,8 @@ class MockBackend(MockServer):
             return exchange.reply(b"")
         if path not in ("/generate", "/v1/completions", "/v1/chat/completions"):
             return exchange.reply({"detail": "Not Found"}, 404)
+        if self.unknown_key in body:
+            return exchange.reply({"error": f"Unknown argument: {self.unknown_key}"}, 400)
         if self.refusal:
             return exchange.reply(*self.refusal)
         exchange.begin(200, {"Content-Type": "text/event-stream"})

@@ -197,6 +197,16 @@ def test_a_model_that_thinks_is_parsed_by_its_server(attach, server):
     assert asked(server)["reasoning_effort"] == "none"
 
 
+def test_a_server_that_refuses_the_thinking_switch_is_asked_without_it_from_then_on(attach, server):
+    server.unknown_key, engine = "reasoning_effort", attach("openai")
+    assert [run(engine, HELLO, thinking=False).text for _ in range(2)] == ["One two three four"] * 2
+    assert ["reasoning_effort" in body for body in server.bodies("/v1/chat/completions")] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_pictures_keep_their_places_and_the_server_counts_them(attach, server):
     engine = attach("vllm", images=True)
     answer = run(engine, ChatPrompt((Message("user", "AB", pictures=(Picture(b"\x89PNG", 1),)),)))

@@ -31,11 +31,11 @@ def add_worker(shared, name, *engines):
     return shared.add_worker(name, model=engines[0]["model_id"], flags=flags)
 
 
-def check_chat(sdk, model):
+def check_chat(sdk, model, prompt_tokens=37):
     question = {"model": model, "messages": FRANCE, "temperature": 0, "max_tokens": 7}
     reply = sdk.chat.completions.create(**question)
     assert reply.choices[0].message.content == "The capital of France is Paris."
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (37, 7)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt_tokens, 7)
     chunks = list(sdk.chat.completions.create(**question, stop=" is", stream=True))
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "The capital of France"
     assert chunks[-1].choices[0].finish_reason == "stop"
@@ -48,9 +48,9 @@ def test_llama_cpp_serves_a_chat_survives_its_crash_and_dies_with_the_worker(sha
 
     story = {"model": "smol", "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 60}
     whole = sdk.completions.create(**story).choices[0].text
+    (server,) = (child for child in worker.children() if child.name() == "llama-server")
     stream = sdk.completions.create(**story, stream=True)
     first = next(stream)
-    (server,) = (child for child in worker.children() if child.name() == "llama-server")
     server.kill()
     chunks = [first, *stream]
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole
@@ -104,7 +104,7 @@ def test_ollama_is_attached_to(shared, request, tmp_path):
         wait_until(listens)
         subprocess.run([program, "create", "small"], cwd=tmp_path, env=env, check=True)
         add_worker(shared, "ollama", {"model_id": "small", "server_url": f"http://{address}/v1"})
-        check_chat(shared.server.sdk, "small")
+        check_chat(shared.server.sdk, "small", 16)  # its own template adds no system prompt
     finally:
         for process in (*ollama.children(recursive=True), ollama):
             process.kill()

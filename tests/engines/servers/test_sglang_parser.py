@@ -16,6 +16,21 @@ from tests.engines.servers.test_launch import SGLANG_KEYS
 PYTHON = os.environ.get("GPUPOOL_TEST_SGLANG")
 READ = """
 import argparse, json, sys
+from importlib.machinery import ModuleSpec
+from unittest.mock import MagicMock
+from transformers.utils import is_torchvision_available
+
+class Absent:  # only its image code needs torchvision, which does not import beside every torch
+    def find_spec(self, name, *_):
+        return ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "torchvision" else None
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __spec__=spec)
+    def exec_module(self, module):
+        pass
+
+if not is_torchvision_available():
+    sys.meta_path.append(Absent())
+
 from sglang.api.v1.api_types import GenerateRequest
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, TokenizeRequest
 from sglang.srt.server_args import ServerArgs

@@ -20,6 +20,7 @@ from gpupool.protocol.tasks import ChatPrompt, GenerateTask, Message, Prompt, Te
 log = logging.getLogger(__name__)
 
 _EXTENSIONS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": False}  # each when off
+_EFFORT = "reasoning_effort"
 _THINKING_MARKS = ("<think>", "[THINK]", "<|channel|>", "<|channel>", "<seed:think>")
 _SAMPLE_CHAT = {"messages": [spell_message(Message("user", "Hello"))]}
 
@@ -52,6 +53,7 @@ class Dialect:
         self.window = model.max_model_len  # the server's context, if it tells
         self.seats = Seats(seats)
         self.sees = keys.images
+        self._takes_effort = True  # until it has refused `reasoning_effort`
         self.cached = self.computed = 0  # tokens of the prompts that it has answered
 
     @property
@@ -71,9 +73,21 @@ class Dialect:
 
     async def deltas(self, call: Call) -> AsyncGenerator[Delta, None]:
         """The last one, and no other, has `finish`. Closing the generator stops the server's work."""
-        async with self.seats.take(call), aclosing(self.ask(call, {})) as deltas:
-            async for delta in deltas:
-                yield delta
+        async with self.seats.take(call):
+            while True:
+                may_retry = self._takes_effort and call.task.thinking is False
+                try:
+                    async with aclosing(self.ask(call, {})) as deltas:
+                        async for delta in deltas:
+                            may_retry = False
+                            yield delta
+                    return
+                except TaskError as error:
+                    # Anthropic's route switches thinking off unasked, and a strict server knows no switch.
+                    if not (may_retry and _EFFORT in str(error)):
+                        raise
+                    log.warning("Thinking cannot be switched off. %s", error)
+                    self._takes_effort = False
 
     def ask(self, call: Call, extra: Body) -> AsyncGenerator[Delta, None]:
         task, prompt = call.task, call.prompt
@@ -110,7 +124,7 @@ class Dialect:
         return body if task.thinking is None else body | self.thinking(task.thinking)
 
     def thinking(self, on: bool) -> dict[str, Any]:
-        return {} if on else {"reasoning_effort": "none"}
+        return {_EFFORT: "none"} if self._takes_effort and not on else {}
 
     def schema(self, schema: str, *, chat: bool) -> dict[str, Any]:
         if schema == ANY_OBJECT:
