@@ -14,11 +14,15 @@ from gpupool.api.errors import HANDLERS, json_response
 from gpupool.api.openai.routes import openai_routes
 from gpupool.api.openapi import complete_spec
 from gpupool.api.service import TaskService
+from gpupool.api.traffic import ID_HEADER, Traffic
 from gpupool.protocol.limits import Limits
 
 
 def create_app(
-    service: TaskService, limits: Limits | None = None, health: Callable[[], object] | None = None
+    service: TaskService,
+    limits: Limits | None = None,
+    health: Callable[[], object] | None = None,
+    traffic: Traffic | None = None,
 ) -> FastAPI:
     """HTTP routes that are added later need a credential too. `limits` defaults to the environment's."""
     app = _App(
@@ -28,6 +32,7 @@ def create_app(
         swagger_ui_oauth2_redirect_url=None,
         exception_handlers=HANDLERS,
     )
+    app.traffic = traffic or Traffic()
     app.add_middleware(RequireCredential, service=service)
     app.include_router(openai_routes(service, limits or Limits()))
     app.include_router(anthropic_routes(service, limits or Limits()))
@@ -41,6 +46,8 @@ def create_app(
 
 
 class _App(FastAPI):
+    traffic: Traffic
+
     def build_middleware_stack(self) -> ASGIApp:
         """CORS goes around everything, so that a page can read a 401 or a 500 too."""
         plain = super().build_middleware_stack()
@@ -50,11 +57,12 @@ class _App(FastAPI):
             allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["X-Gpupool-Route", "Retry-After", "X-Should-Retry"],
+            expose_headers=["X-Gpupool-Route", "Retry-After", "X-Should-Retry", ID_HEADER],
         )
 
         async def stack(scope: Scope, receive: Receive, send: Send) -> None:
-            await (shared if scope.get("path", "").startswith("/v1/") else plain)(scope, receive, send)
+            app = shared if scope.get("path", "").startswith("/v1/") else plain
+            await self.traffic.handle(app, scope, receive, send)
 
         return stack
 

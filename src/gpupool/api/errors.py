@@ -55,7 +55,7 @@ _ANTHROPIC_TYPE = {
     504: "timeout_error",
 }
 _LONGEST_WAIT = 86_400  # a worker may name any number, even an infinite one
-_HUNG_UP = 499  # nginx's code; it reaches only the access log
+HUNG_UP = 499  # nginx's code; it reaches only the access log
 
 
 class ErrorDetail(msgspec.Struct):
@@ -148,7 +148,7 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 
 
 async def _hung_up(request: Request, error: ClientDisconnect) -> Response:
-    return Response(status_code=_HUNG_UP)
+    return Response(status_code=HUNG_UP)
 
 
 async def _crashed(request: Request, error: Exception) -> Response:

@@ -15,17 +15,15 @@ from gpupool.cli.lifetime import first_of, run_until_stopped, say
 from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir
 from gpupool.config.sources import load_dotenv
+from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.host.shell import command_line
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import LocalBus
 from gpupool.server.serve import Server, serve
 from gpupool.server.site import TlsChoice, open_site
 from gpupool.transport.url import reach
-from gpupool.worker.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
-
-DRAIN_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -48,15 +46,15 @@ def tls_choice(tls: Literal["auto"] | None, certificate: Path | None, key: Path 
     return tls
 
 
-def run_server(hosting: Hosting, data: DataDir) -> None:
+def run_server(hosting: Hosting, data: DataDir, drain_seconds: float, log_format: LogFormat) -> None:
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         async with hosted(hosting, data, Timing()) as server:
             say(welcome(server, ["Workers: `gpupool invite` prints the command that joins a machine"]))
             await stop.wait()
-            await drain(server, hurry)
+            await drain(server, drain_seconds, hurry)
 
     load_dotenv()
-    log_to_stderr(logging.INFO)
+    log_to_stderr(logging.INFO, log_format)
     run_until_stopped(main)
 
 
@@ -76,10 +74,10 @@ async def hosted(hosting: Hosting, data: DataDir, timing: Timing) -> AsyncIterat
             yield server
 
 
-async def drain(server: Server, hurry: asyncio.Event) -> None:
+async def drain(server: Server, seconds: float, hurry: asyncio.Event) -> None:
     """Let open requests finish while the workers are still linked, and then end any that are left."""
     if not hurry.is_set():
-        await first_of(server.dispatcher.drain(DRAIN_SECONDS), hurry.wait())
+        await first_of(server.drain(seconds), hurry.wait())
     server.dispatcher.stop()
 
 

@@ -11,10 +11,10 @@ from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig, load_config
 from gpupool.config.datadir import DataDir
 from gpupool.config.loading import warn_of_unused
+from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
 from gpupool.worker.identity import read_identity
-from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.membership import accept_invite, membership
 from gpupool.worker.uplink import Uplink
 from gpupool.worker.worker import ENGINE_PROGRAM, Worker
@@ -83,5 +83,5 @@ async def lending(
         yield worker
 
 
-def start_logging(config: WorkerConfig) -> None:
-    log_to_stderr(logging.getLevelNamesMapping()[config.log_level.upper()])
+def start_logging(config: WorkerConfig, form: LogFormat | None = None) -> None:
+    log_to_stderr(logging.getLevelNamesMapping()[config.log_level.upper()], form or config.log_format)

@@ -9,6 +9,7 @@ from gpupool.cli.lender import lending, start_logging
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
+from gpupool.host.logs import LogFormat
 from gpupool.protocol.task_types import serves
 from gpupool.protocol.timing import Timing
 from gpupool.server.serve import Server
@@ -19,7 +20,9 @@ from gpupool.worker.worker import Worker
 _WORKER_ID = "local"
 
 
-def run_local_pool(config: WorkerConfig, hosting: Hosting, data: DataDir) -> None:
+def run_local_pool(
+    config: WorkerConfig, hosting: Hosting, data: DataDir, drain_seconds: float, log_format: LogFormat | None
+) -> None:
     """Serve until Ctrl-C or SIGTERM."""
 
     async def start(server: Server, worker: Worker) -> None:
@@ -44,9 +47,9 @@ def run_local_pool(config: WorkerConfig, hosting: Hosting, data: DataDir) -> Non
                 try:
                     async with meanwhile(start(server, worker)):
                         await first_of(stop.wait(), dismissed.wait())
-                    await drain(server, hurry)
+                    await drain(server, drain_seconds, hurry)
                 finally:
                     server.dispatcher.stop()  # before the worker goes, so that clients hear the real reason
 
-    start_logging(config)
+    start_logging(config, log_format)
     run_until_stopped(main)

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+DRAIN_SECONDS = 300
+
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 PublicUrl = Annotated[str | None, typer.Option(help="The URL by which other machines reach this server.")]
@@ -21,6 +23,15 @@ RetentionDays = Annotated[
         min=1, max=36500, help="Delete finished jobs and files after this many days. Default: never."
     ),
 ]
+DrainSeconds = Annotated[
+    int, typer.Option(min=0, max=86400, help="How long running answers get to finish after SIGTERM.")
+]
+LogFormat = Annotated[
+    Literal["text", "json"] | None,
+    typer.Option(
+        envvar="GPUPOOL_LOG_FORMAT", case_sensitive=False, help="Of stderr. JSON follows each request."
+    ),
+]
 StateFolder = Annotated[
     Path | None, typer.Option("--data-dir", help="Where state is kept. Default: the platform's data folder.")
 ]
@@ -35,6 +46,8 @@ def server(
     tls_key: TlsKey = None,
     database_url: DatabaseUrl = None,
     retention_days: RetentionDays = None,
+    drain_seconds: DrainSeconds = DRAIN_SECONDS,
+    log_format: LogFormat = None,
     data_dir: StateFolder = None,
 ) -> None:
     """Run a server with no worker of its own. Machines join it by `gpupool invite`."""
@@ -44,4 +57,4 @@ def server(
     hosting = Hosting(
         host, port, public_url, tls_choice(tls, tls_cert, tls_key), database_url, retention_days
     )
-    run_server(hosting, DataDir(data_dir))
+    run_server(hosting, DataDir(data_dir), drain_seconds, log_format or "text")

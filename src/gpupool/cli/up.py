@@ -1,8 +1,11 @@
 """`gpupool up`: its flags."""
 
 from gpupool.cli.server import (
+    DRAIN_SECONDS,
     DatabaseUrl,
+    DrainSeconds,
     Host,
+    LogFormat,
     Port,
     PublicUrl,
     RetentionDays,
@@ -25,6 +28,8 @@ def up(
     tls_key: TlsKey = None,
     database_url: DatabaseUrl = None,
     retention_days: RetentionDays = None,
+    drain_seconds: DrainSeconds = DRAIN_SECONDS,
+    log_format: LogFormat = None,
     data_dir: StateFolder = None,
 ) -> None:
     """Run a server and one worker on this machine, and print how to call them."""
@@ -36,4 +41,4 @@ def up(
     hosting = Hosting(
         host, port, public_url, tls_choice(tls, tls_cert, tls_key), database_url, retention_days
     )
-    run_local_pool(load_config(config, model=model), hosting, DataDir(data_dir))
+    run_local_pool(load_config(config, model=model), hosting, DataDir(data_dir), drain_seconds, log_format)

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from gpupool.config.engines import EngineConfig, EnginesConfig, TaskType
 from gpupool.config.load_control import LoadControlConfig, TimeZone
-from gpupool.config.section import AnyCase, Env, Folder, Mark, Port, Secret, Section
+from gpupool.config.section import AnyCase, Env, Folder, Port, Secret, Section
 from gpupool.config.sources import Draft
 
 
@@ -104,6 +104,7 @@ class WorkerConfig(Section):
     heartbeat_interval: Annotated[PositiveFloat, Env("GPU_HEARTBEAT_INTERVAL")] = 30
     poll_interval: Annotated[PositiveFloat, Env("GPU_POLL_INTERVAL")] = 2
     log_level: Annotated[LogLevel, Env("GPU_LOG_LEVEL")] = "info"
+    log_format: Annotated[Literal["text", "json"], AnyCase, Env("GPU_LOG_FORMAT")] = "text"
 
     @classmethod
     def from_env(cls) -> Self:

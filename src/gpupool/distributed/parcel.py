@@ -40,6 +40,7 @@ class _Packed(Struct, array_like=True):
     spoiled_by: _Count | None
     moves: tuple[_Moved, _Moved, bool] | None = None  # as `Moves`
     receipt: tuple[list[Tier], Annotated[float, Meta(ge=0, le=1e6)]] | None = None
+    labels: Annotated[set[Annotated[str, Meta(max_length=256)]], Meta(max_length=MAX_ROWS)] = set()
 
 
 _DECODER = msgspec.msgpack.Decoder(_Packed)
@@ -49,7 +50,7 @@ def pack(parcel: Parcel) -> bytes:
     spans = [(span.start, span.length, span.pages.tobytes(), span.outputs) for span in parcel.step.spans]
     states = serialize_tensor(parcel.states)
     layers = (kept.start, kept.stop) if (kept := parcel.step.layers) else None
-    packed = _Packed(parcel.number, spans, layers, states, parcel.spoiled_by)
+    packed = _Packed(parcel.number, spans, layers, states, parcel.spoiled_by, labels=parcel.step.labels)
     if moves := parcel.step.moves:
         packed.moves = list(moves.evicted), list(moves.wanted), moves.patient
     if receipt := parcel.receipt:
@@ -77,7 +78,7 @@ def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
     if packed.moves:
         evicted, wanted, patient = packed.moves
         moves = Moves([Move(*each) for each in evicted], [Move(*each) for each in wanted], patient)
-    step = Step(spans, [], range(*packed.layers) if packed.layers else None, moves)
+    step = Step(spans, [], range(*packed.layers) if packed.layers else None, moves, packed.labels)
     receipt = Receipt(*packed.receipt) if packed.receipt else None
     return Parcel(packed.number, step, states, spoiled_by, receipt)
 

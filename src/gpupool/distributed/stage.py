@@ -10,6 +10,7 @@ import torch
 from gpupool.distributed.member import Member
 from gpupool.distributed.parcel import BadParcel, Parcel, check_step, pack, unpack
 from gpupool.distributed.seat import Seat
+from gpupool.host.logs import trace
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.device import memory_errors
 from gpupool.runtime.paged_model import PagedModel
@@ -81,6 +82,10 @@ class Stage(Member):
             moves = parcel.step.moves or Moves()
             receipt = so_far.then(self.restore(moves._replace(wanted=moves.wanted[: len(so_far.tiers)])))
             return parcel._replace(step=Step([], []) if is_last else parcel.step, receipt=receipt)
+        for label in parcel.step.labels:
+            trace(
+                "stage.started", label, layers=(model.layers.start, model.layers.stop), epoch=seat.ring.epoch
+            )
         states = self.forward(parcel.step, parcel.states)
         if not is_last:
             return parcel._replace(states=states)

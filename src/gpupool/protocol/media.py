@@ -18,6 +18,7 @@ class OneShot(Struct, frozen=True, omit_defaults=True, kw_only=True):
     lane: Lane = "live"
     attempt: int = 0
     alone: bool = False  # it was running when an engine crashed, so it must now be its engine's only task
+    request_id: str = ""  # for the logs
 
 
 class EmbedTask(OneShot, frozen=True, tag="embed"):

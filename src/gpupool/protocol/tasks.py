@@ -103,6 +103,7 @@ class GenerateTask(Struct, frozen=True, omit_defaults=True, tag="generate"):
     prefill: str = ""  # the start of the reply to each chat, which the model goes on from
     max_image_pixels: int = MAX_IMAGE_PIXELS  # the server's limit, which only an engine can check
     count_only: bool = False  # end after `Accepted`, with no tokens, even past the window
+    request_id: str = ""  # for the logs
 
     @property
     def callable_tools(self) -> Tools | None:

@@ -46,6 +46,7 @@ class Request:
     background: bool = False  # it steps only when no other request would wait for it
     speculate: bool = True  # False: no step carries a draft for it
     mask: LogitsMask | None = None
+    label: str = ""  # what the logs call it
     # What the model takes beside the ids, such as pictures. Only a model that runs whole is given any.
     inputs: Callable[[], Mapping[str, Any]] = dict
 

@@ -134,6 +134,9 @@ class Scheduler:
             share -= span.outputs > 0  # a prompt's chunks are in every step, and must not fill the share
             rows -= span.length
             scores -= max(span.outputs - 1, 0)
+            if not sequence.stepped and sequence.request.label:
+                plan.step.labels.add(sequence.request.label)
+            sequence.stepped = True
             plan.sequences.append(sequence)
             plan.step.spans.append(span)
             plan.step.tokens.extend(sequence.tokens[span.start : span.start + span.length])

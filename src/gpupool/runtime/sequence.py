@@ -21,6 +21,7 @@ class Sequence:
         self.computed = 0
         self.logits_from = 0 if request.score_prompt else len(self.tokens) - 1
         self.cached: int | None = None  # set on its first admission
+        self.stepped = False
         self.prompt_scores: list[TokenScore] = []
 
     @property

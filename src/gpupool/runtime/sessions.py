@@ -31,6 +31,7 @@ class SessionStep:
     position: int  # of the first row. The session is first cut back to it
     hidden: torch.Tensor  # float32 [rows, hidden size], in RAM
     layers: range | None = None  # the same in all of a session's steps
+    label: str = ""  # what the logs call it
 
 
 @dataclass(eq=False)
@@ -121,7 +122,7 @@ class Sessions:
     def plan(self) -> SessionPlan | None:
         self._expire()
         works: list[_Work] = []
-        spans, inputs, room = [], [], self._step_rows
+        spans, inputs, labels, room = [], [], set(), self._step_rows
         for work in self._working.values():
             rows = work.step.hidden[work.planned : work.planned + room]
             if (count := len(rows)) and not (works and works[0].step.layers != work.step.layers):
@@ -129,9 +130,13 @@ class Sessions:
                 spans.append(Span(start, count, work.table.pages[: pages_for(start + count)], count))
                 inputs.append(rows)
                 works.append(work)
+                if work.step.label and not work.planned:
+                    labels.add(work.step.label)
                 work.planned += count
                 room -= count
-        return SessionPlan(Step(spans, [], works[0].step.layers), torch.cat(inputs), works) if works else None
+        if not works:
+            return None
+        return SessionPlan(Step(spans, [], works[0].step.layers, labels=labels), torch.cat(inputs), works)
 
     def commit(self, plan: SessionPlan, states: torch.Tensor) -> list[Progress]:
         progress = []

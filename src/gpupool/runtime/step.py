@@ -1,7 +1,7 @@
 """A step: the pieces of several sequences that run through the model together."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Step:
     tokens: list[int]  # one for each row; empty where hidden states are the input
     layers: range | None = None  # whole shards, to which a step on hidden states may keep. None: all
     moves: Moves | None = None  # of pages, between the device and the tiers below it
+    labels: set[str] = field(default_factory=set)  # of the requests whose first step this is
 
     @cached_property
     def layout(self) -> Layout:

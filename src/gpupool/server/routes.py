@@ -1,9 +1,13 @@
 """The route that tells a load balancer whether to send requests here."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 
 from gpupool.protocol.events import TaskError
 from gpupool.server.dispatch import Dispatcher
+
+NeedModel = Annotated[bool, Query(description="False for a balancer, through which workers link too")]
 
 
 def readiness_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -11,9 +15,11 @@ def readiness_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @router.head("/ready", include_in_schema=False)
     @router.get("/ready")
-    async def ready() -> dict[str, str]:
-        """200 once a model can answer, else 503."""
-        if not dispatcher.ready:
+    async def ready(need_model: NeedModel = True) -> dict[str, str]:
+        """200 once a model can answer, else 503. It is 503 while the server drains."""
+        if dispatcher.stopping:
+            raise TaskError("unavailable", "The server is shutting down.")
+        if need_model and not dispatcher.ready:
             raise TaskError("unavailable", "No model is ready.")
         return {"status": "ready"}
 

@@ -1,11 +1,13 @@
 """Running a server: its database, keys, dispatch, routes and workers' links, on one listening socket."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from gpupool.api import create_app
 from gpupool.api.serving import serving
+from gpupool.api.traffic import Traffic
 from gpupool.config.datadir import DataDir
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.timing import Timing
@@ -16,6 +18,7 @@ from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
 from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
+from gpupool.server.metrics import Metrics, metrics_routes
 from gpupool.server.models import FolderDoor, Reconciler, Registry, model_routes
 from gpupool.server.routes import readiness_routes
 from gpupool.server.sessions import session_routes
@@ -36,6 +39,16 @@ class Server:
     keys: Keys
     jobs: Jobs
     registry: Registry
+    traffic: Traffic
+
+    async def drain(self, seconds: float) -> None:
+        """Take no new task, and give running ones, and then uploads and downloads, that long in all."""
+        self.traffic.closing = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.dispatcher.drain(seconds)
+                await self.jobs.runner.finish()
+                await self.traffic.finish()
 
 
 @asynccontextmanager
@@ -60,10 +73,13 @@ async def serve(
         registry = Registry(db, bus)
         reconciler = Reconciler(registry, bus, timing)
 
-        app = create_app(meter, limits)
+        metrics = Metrics(dispatcher, jobs.backlog)
+        traffic = Traffic(metrics.count_request)
+        app = create_app(meter, limits, traffic=traffic)
         app.add_middleware(FolderDoor, registry=registry, enrolment=enrolment)
         for router in (
             readiness_routes(dispatcher),
+            metrics_routes(metrics),
             pool_routes(dispatcher, enrolment.workers, jobs.backlog),
             door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),
             enrolment_routes(enrolment, dispatcher.pool, site, limits),
@@ -93,4 +109,4 @@ async def serve(
         await enter(jobs.running())
         await enter(batches.running())
         stack.callback(dispatcher.stop)
-        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs, registry)
+        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs, registry, traffic)

@@ -15,13 +15,13 @@ import msgspec
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.member import RingMember
 from gpupool.errors import AccessError, GpupoolError
+from gpupool.host.logs import log_to_stderr
 from gpupool.host.processes import exit_group, parent_pipes
 from gpupool.hub import watch_downloads
 from gpupool.protocol.assignments import Download
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.frames import Events, Submit
 from gpupool.protocol.media import ModelType
-from gpupool.worker.logs import log_to_stderr
 from gpupool.worker.pipe import (
     LENGTH,
     Cancel,
@@ -63,7 +63,7 @@ class EngineHost:
         gc.set_threshold(100_000, 50, 100)  # full collections would take a fifth of the imports' time
         start = msgspec.msgpack.decode(self._read(), type=Start)
         errand = start.errand
-        log_to_stderr(start.log_level)
+        log_to_stderr(start.log_level, start.log_format)
         threading.excepthook = _crash
         # It reads during the load as well, since the end of the pipe tells of the worker's death.
         threading.Thread(target=self._obey, name="commands", daemon=True).start()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpupool.config.load_control import LoadControlConfig
 from gpupool.errors import ModelError
+from gpupool.host.logs import trace
 from gpupool.protocol.events import Event, Failed, TaskError
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.tasks import Task
@@ -67,6 +68,7 @@ class Desk:
             failure = _REPLACED if displaced.task.id == task.id else _DISPLACED
             displaced.model.work.interrupt(displaced.task.id, failure)
         self._seats[task.id] = _Seat(task, model, sink)
+        _trace("worker.started", task)
         model.submit(task)
 
     def cancel(self, task_id: str, attempt: int) -> None:
@@ -74,6 +76,7 @@ class Desk:
         seat = self._seats.get(task_id)
         if seat and seat.task.attempt == attempt:
             del self._seats[task_id]
+            _trace("worker.ended", seat.task, outcome="cancelled")
             self.quota.ended(time.monotonic())
             seat.model.work.cancel(task_id)
 
@@ -118,8 +121,9 @@ class Desk:
             by_sink[seat.sink].append(event)
             if event.final:
                 del self._seats[event.task]
-                if not isinstance(event.body, Failed):
-                    self.finished += 1
+                failure = event.body if isinstance(event.body, Failed) else None
+                self.finished += not failure
+                _trace("worker.ended", seat.task, outcome=failure.code if failure else "completed")
                 if event.body is not _DISPLACED:
                     self.quota.ended(time.monotonic())
         for sink, batch in by_sink.items():
@@ -144,3 +148,7 @@ class Desk:
             return seat
         message = f"The machine runs only {self._limit} at once (load_control.max_concurrent_jobs)."
         raise TaskError("overloaded", message)
+
+
+def _trace(event: str, task: Task, **fields: object) -> None:
+    trace(event, task.request_id, task_id=task.id, attempt=task.attempt, model=task.model, **fields)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from gpupool.errors import AccessError, ModelError
+from gpupool.host.logs import log_format
 from gpupool.host.processes import Child, spawn
 from gpupool.protocol.assignments import Download
 from gpupool.protocol.media import ModelType
@@ -92,7 +93,7 @@ async def run_errand(
 async def _ask(
     child: Child, errand: Errand, answer: type[_Answer], doing: str, watch: Watcher | None
 ) -> _Answer:
-    child.writer.write(pack(Start(errand, logging.getLogger("gpupool").getEffectiveLevel())))
+    child.writer.write(pack(Start(errand, logging.getLogger("gpupool").getEffectiveLevel(), log_format())))
     while isinstance(reply := await _read(child), Progress):
         if watch:
             watch(reply.download)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpupool.host.logs import LogFormat
 from gpupool.protocol.assignments import Download
 from gpupool.protocol.frames import Events, Submit
 from gpupool.protocol.media import ModelType
@@ -65,6 +66,7 @@ class Start(Struct, frozen=True):
 
     errand: Errand
     log_level: int
+    log_format: LogFormat = "text"
 
 
 class Cancel(Struct, frozen=True, tag="cancel"):

@@ -64,6 +64,7 @@ class Choice:
             logprobs=task.logprobs,
             score_prompt=self._owes_echo and task.logprobs is not None,
             mask=self._guide,
+            label=task.request_id,
         )
 
         after = () if is_reply and not task.prefill else ids

@@ -47,7 +47,7 @@ def admit_step(task: HiddenTask, info: RunnerInfo) -> SessionStep | None:
     hidden = hidden.float()
     if not hidden.isfinite().all():
         raise TaskError("invalid_request", "The states hold NaN or infinity. Send finite ones.", "states")
-    return SessionStep(next(_step_ids), _name(task), task.position, hidden, layers)
+    return SessionStep(next(_step_ids), _name(task), task.position, hidden, layers, task.request_id)
 
 
 def start_step(runner: Runner, task: HiddenTask, step: SessionStep | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from gpupool.api.service import Caller, ModelCard
+from gpupool.host.logs import request_id
 from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.task_types import needed_type
 from gpupool.protocol.tasks import Task
@@ -21,6 +22,7 @@ from gpupool.server.dispatch.regions import round_trip
 from gpupool.server.dispatch.seating import Seating
 from gpupool.server.dispatch.speed import slowdown
 from gpupool.server.dispatch.stream import Stream
+from gpupool.server.dispatch.tally import Course, Tally
 from gpupool.server.terms import LIVE, Outlook, Terms
 
 _STOPPING = Failed("unavailable", "The server is shutting down.")
@@ -31,6 +33,7 @@ class Dispatcher:
         self.pool = Pool(timing.beats(timing.silence))
         self.seating = Seating(self.pool, bus, timing)
         self.timing = timing
+        self.tally = Tally()
         self.stopping = False
         self._bus = bus
         self._streams = 0
@@ -75,14 +78,19 @@ class Dispatcher:
         if not task.model:
             needs = Needs.of("", caller, terms, needed_type(task))
             task = replace(task, model=names.only_model(self.pool, needs))
-        stream = Stream(replace(task, lane=terms.lane), Demand.of(task, caller, terms), self.seating)
+        task = replace(task, lane=terms.lane, request_id=request_id.get())
+        stream = Stream(task, Demand.of(task, caller, terms), self.seating, Course(self.tally, task))
+        failure = None
         self._streams += 1
         self._idle.clear()
         try:
             await stream.open()
             yield stream
+        except TaskError as error:
+            failure = error.failure
+            raise
         finally:
-            stream.close()
+            stream.close(failure)
             self._streams -= 1
             if not self._streams:
                 self._idle.set()

@@ -17,6 +17,7 @@ from gpupool.server.dispatch.awaited import Awaited
 from gpupool.server.dispatch.delivered import Delivered, is_sound
 from gpupool.server.dispatch.demand import Demand
 from gpupool.server.dispatch.seating import Claim, Seating
+from gpupool.server.dispatch.tally import Course
 
 MAX_VANISHED = 3  # workers that a task may lose while its answer does not grow: it may be what kills them
 _SLOWEST_LINK = 2**16  # bytes a second at which media is still waited for
@@ -34,7 +35,7 @@ class Stranded(TaskError):
 class Stream:
     """Implements `TaskStream`. Nothing but `close` may be used until `open` has returned."""
 
-    def __init__(self, task: Task, demand: Demand, seating: Seating) -> None:
+    def __init__(self, task: Task, demand: Demand, seating: Seating, course: Course) -> None:
         self.recoveries = 0
         self.shares: Counter[str] = Counter()  # completion tokens, by worker id
         self.stages: dict[str, str] = {}  # the names of its rings' members, by worker id
@@ -42,6 +43,7 @@ class Stream:
         self._task = task
         self._claim = Claim(task, demand)
         self._seating = seating
+        self._course = course
         self._attempt: Attempt  # the latest that was accepted
         self._delivered: Delivered | Awaited | None = None
         self._resumable = True  # whether an answer that has begun could go on elsewhere
@@ -85,10 +87,12 @@ class Stream:
             )
             raise TaskError("invalid_request", message)
         await self._find_worker(None)
+        self._course.accepted(self._attempt)
 
-    def close(self) -> None:
+    def close(self, failure: Failed | None) -> None:
         if self._delivered:
             self._attempt.release()
+        self._course.ended(self.prompt_tokens if self._delivered else 0, failure)
 
     async def __aiter__(self) -> AsyncIterator[Output]:
         while True:
@@ -100,8 +104,10 @@ class Stream:
                 self._prepare_retry(self._attempt, error)
                 await self._find_worker(error)
                 self.recoveries += 1
+                self._course.recovered(self._attempt, error.failure)
                 continue
             if output:
+                self._course.passed_on(output)
                 yield output
                 if output.last:
                     return

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpupool.api.service import Caller
+from gpupool.host.logs import request_id
 from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.tasks import GenerateTask
 from gpupool.server.dispatch import Dispatcher, Stranded, Stream
@@ -64,6 +65,7 @@ class Run:
     async def _answer(self, kind: Kind, accepted: Callable[[], None]) -> object:
         claim = self.claim
         order = await kind.load(claim)
+        request_id.set(order.task.request_id or claim.id)  # a batch's line has no request of its own
         task = replace(order.task, id=f"{claim.id}-{claim.attempt}")  # a worker may still hold an earlier run
         if isinstance(task, GenerateTask) and task.sampling.seed is None:
             task = replace(task, sampling=replace(task.sampling, seed=claim.seed))

@@ -84,6 +84,7 @@ class Runner:
         self._resting: set[Queue] = set()  # these gave a job back, and start no other until the next tick
         self._next_tick = 0.0
         self._wake = asyncio.Event()
+        self._dropped = asyncio.Event()
 
     def queued(self) -> None:
         """Call after a commit that queues jobs."""
@@ -95,6 +96,13 @@ class Runner:
         for job_id in job_ids:
             self._drop(job_id)
             self.waiters.wake([job_id])
+
+    async def finish(self) -> None:
+        """Once dispatch has stopped: waits for every verdict to be written, then ends clients' waits."""
+        while self._held:
+            self._dropped.clear()
+            await self._dropped.wait()
+        self.waiters.close()
 
     def outlook(self, queue: Queue, caller: Caller) -> Outlook:
         """What to tell a client whose work is queued."""
@@ -228,6 +236,7 @@ class Runner:
     def _drop(self, job_id: str) -> None:
         if held := self._held.pop(job_id, None):
             held.task.cancel()
+            self._dropped.set()
 
     async def _give_back(self) -> None:
         if verdicts := [held.verdict() for held in self._held.values()]:

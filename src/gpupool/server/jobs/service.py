@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, delete, insert
 
 from gpupool.api.service import Caller
+from gpupool.host.logs import request_id
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type
 from gpupool.protocol.jobs import (
@@ -150,7 +151,7 @@ class Jobs:
         order = job_order(kind, request.params, job_id, "", self.limits, default)
         await self.meter.admit(caller, order.task.model)
         model = await self.served.resolve(caller, order.task.model, needed_type(order.task))
-        packed = pack(replace(order, task=replace(order.task, model=model)))
+        packed = pack(replace(order, task=replace(order.task, model=model, request_id=request_id.get())))
         only_region = region if request.allow_cross_region is False else None
         name = hashlib.sha256(msgspec.json.encode([caller.key_id, model, only_region])).hexdigest()[:32]
         queue = Queue(name, caller.key_id, "job", model, only_region)

@@ -12,6 +12,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpupool.api.service import Caller, CredentialError, ModelCard
+from gpupool.host.logs import request_id
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.media import ModelType
@@ -77,7 +78,7 @@ class DirectService:
         name = self._permitted(task.model or self.only_model(needed, caller), caller)
         for model in self._called(name, caller):
             check_type(name, model.type, needed)
-        task = replace(task, model=await desk.wait_for(name))
+        task = replace(task, model=await desk.wait_for(name), request_id=request_id.get())
         cancel = partial(desk.cancel, task.id, task.attempt)
         route = desk.route(task.model) or (self.worker.status().name,)
         stream = DirectStream(task, route, self._timing.beats(self._timing.unread), cancel)
