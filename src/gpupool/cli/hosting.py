@@ -4,8 +4,9 @@ import asyncio
 import base64
 import json
 import logging
+import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,9 +19,11 @@ from gpupool.config.sources import load_dotenv
 from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.host.shell import command_line
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import LocalBus
+from gpupool.server.bus import Bus, LocalBus
+from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.serve import Server, serve
 from gpupool.server.site import TlsChoice, open_site
+from gpupool.server.store.database import INSTALL_SCALE
 from gpupool.transport.url import reach
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ class Hosting:
     tls: TlsChoice
     database_url: str | None
     retention_days: int | None
+    nats_url: str | None = None
 
 
 def tls_choice(tls: Literal["auto"] | None, certificate: Path | None, key: Path | None) -> TlsChoice:
@@ -61,17 +65,30 @@ def run_server(hosting: Hosting, data: DataDir, drain_seconds: float, log_format
 @asynccontextmanager
 async def hosted(hosting: Hosting, data: DataDir, timing: Timing) -> AsyncIterator[Server]:
     """A server that this machine's commands can find."""
-    with (
-        data.claim("server"),
-        open_site(data, hosting.host, hosting.port, hosting.public_url, hosting.tls) as site,
-    ):
-        async with serve(
-            site, data, LocalBus(), timing, hosting.database_url, hosting.retention_days
-        ) as server:
+    async with AsyncExitStack() as stack:
+        stack.enter_context(data.claim("server"))
+        shared = await shared_secrets(hosting.database_url, data, hosting.tls, hosting.public_url)
+        site = stack.enter_context(
+            open_site(data, hosting.host, hosting.port, hosting.public_url, shared.tls)
+        )
+        bus = await stack.enter_async_context(_open_bus(hosting.nats_url, shared.bus_key, timing))
+        async with serve(site, data, bus, timing, hosting.database_url, hosting.retention_days) as server:
             data.remember_url(site.url, site.pin)
             if site.public_url.startswith("http:") and reach(site.public_url) == "public":
                 log.warning("Keys and prompts will cross the internet unencrypted. Add `--tls auto`")
             yield server
+
+
+def _open_bus(url: str | None, key: bytes | None, timing: Timing) -> AbstractAsyncContextManager[Bus]:
+    if not url:
+        return nullcontext(LocalBus())
+    try:
+        from gpupool.server.nats import open_nats
+    except ImportError:
+        raise ConfigError(f"--nats-url needs the package nats-py. {INSTALL_SCALE}") from None
+    if key is None:
+        log.warning("This server will have no replicas: they need --database-url to name PostgreSQL")
+    return open_nats(url, key or secrets.token_bytes(32), timing)
 
 
 async def drain(server: Server, seconds: float, hurry: asyncio.Event) -> None:

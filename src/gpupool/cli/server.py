@@ -16,7 +16,20 @@ Tls = Annotated[
 ]
 TlsCert = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate chain.")]
 TlsKey = Annotated[Path | None, typer.Option(help="The private key of --tls-cert.")]
-DatabaseUrl = Annotated[str | None, typer.Option(help="Default: an SQLite file in the data folder.")]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="GPUPOOL_DATABASE_URL",
+        help="postgresql://USER:PASSWORD@HOST/NAME. Default: an SQLite file in the data folder.",
+    ),
+]
+NatsUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="GPUPOOL_NATS_URL",
+        help="nats://HOST:4222, by which the servers on one PostgreSQL database act as one.",
+    ),
+]
 RetentionDays = Annotated[
     int | None,
     typer.Option(
@@ -45,6 +58,7 @@ def server(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     database_url: DatabaseUrl = None,
+    nats_url: NatsUrl = None,
     retention_days: RetentionDays = None,
     drain_seconds: DrainSeconds = DRAIN_SECONDS,
     log_format: LogFormat = None,
@@ -55,6 +69,6 @@ def server(
     from gpupool.config.datadir import DataDir
 
     hosting = Hosting(
-        host, port, public_url, tls_choice(tls, tls_cert, tls_key), database_url, retention_days
+        host, port, public_url, tls_choice(tls, tls_cert, tls_key), database_url, retention_days, nats_url
     )
     run_server(hosting, DataDir(data_dir), drain_seconds, log_format or "text")

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from gpupool.protocol.events import Failed
 from gpupool.protocol.frames import Events, Standing, Status, ToWorker
 from gpupool.protocol.pool_models import ModelView
 from gpupool.protocol.rings import Hop
@@ -14,6 +15,11 @@ from gpupool.protocol.rings import Hop
 POOL = "pool"  # the subject of `Presence`. Each link and each dispatcher has a subject of its own
 CATALOGUE = "catalogue"
 RECONCILER = "reconciler"  # the subject of `InUse` and `Edited`
+ELECTION = "election"
+REVOKED = "revoked"
+PRIVATE = ("link.", "dispatch.")  # a subject that begins so has one listener in the whole pool
+
+UNSENDABLE = Failed("invalid_request", "The request holds text that is not Unicode or a number past 64 bits.")
 
 
 class Presence(Struct, frozen=True, tag="presence"):
@@ -57,12 +63,29 @@ class Edited(Struct, frozen=True, tag="edited"):
     """The admin has changed the pool's models in the database."""
 
 
-BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop
+class Leading(Struct, frozen=True, tag="leading"):
+    """From the replica whose reconciler decides. Repeated at each beat."""
+
+    term: int  # higher for a later holder of the lock
+    locked: bool  # False: it cannot reach the database, and may have lost the lock
+
+
+class Revoked(Struct, frozen=True, tag="revoked"):
+    """A key or a worker has been revoked in the database."""
+
+    id: str
+
+
+BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Leading | Revoked
 Handler = Callable[[BusMessage], None]
 
 
 class Bus(Protocol):
-    """Delivers a message at most once, and one publisher's messages in order. It may drop any of them."""
+    """Delivers a message at most once, and one publisher's on one subject in order. It may drop any."""
+
+    @property
+    def connected(self) -> bool:
+        """False while it cannot reach the other replicas."""
 
     def publish(self, subject: str, message: BusMessage) -> None:
         """Never blocks, and never calls a handler before it returns."""
@@ -72,6 +95,8 @@ class Bus(Protocol):
 
 class LocalBus:
     """The bus of a server that has no replicas."""
+
+    connected = True
 
     def __init__(self) -> None:
         self._handlers: dict[str, list[Handler]] = {}

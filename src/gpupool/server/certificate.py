@@ -17,7 +17,7 @@ from gpupool.config.datadir import DataDir
 from gpupool.transport.certificate import key_pem, new_key, self_signed
 from gpupool.transport.tls import pin_of
 
-_CERTIFICATE, _KEY = "tls-cert.pem", "tls-key.pem"
+CERTIFICATE_FILE, KEY_FILE = "tls-cert.pem", "tls-key.pem"
 _RENEWAL = timedelta(days=200)
 
 
@@ -56,23 +56,23 @@ def own_certificate(data: DataDir, hosts: Collection[str]) -> Certificate:
     key = _own_key(data)
     names = {_name(host) for host in hosts}
     now = datetime.now(UTC)
-    if not _still_serves(data.read(_CERTIFICATE), key, names, now):
+    if not _still_serves(data.read(CERTIFICATE_FILE), key, names, now):
         issued = self_signed(key, names)
-        data.write(_CERTIFICATE, issued.public_bytes(serialization.Encoding.PEM).decode())
-    return load_certificate(data.path / _CERTIFICATE, data.path / _KEY)
+        data.write(CERTIFICATE_FILE, issued.public_bytes(serialization.Encoding.PEM).decode())
+    return load_certificate(data.path / CERTIFICATE_FILE, data.path / KEY_FILE)
 
 
 def _own_key(data: DataDir) -> ec.EllipticCurvePrivateKey:
-    text = data.read(_KEY)
+    text = data.read(KEY_FILE)
     if not text:
-        text = data.write(_KEY, key_pem(new_key()).decode())
+        text = data.write(KEY_FILE, key_pem(new_key()).decode())
     try:
         key = serialization.load_pem_private_key(text.encode(), password=None)
     except (ValueError, TypeError):
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ConfigError(
-            f"{data.path / _KEY} is damaged. Restore it, or delete it and invite every worker again"
+            f"{data.path / KEY_FILE} is damaged. Restore it, or delete it and invite every worker again"
         )
     return key
 

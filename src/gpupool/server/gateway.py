@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import msgspec
 
-from gpupool.protocol.events import Event, Failed
+from gpupool.protocol.events import Event
 from gpupool.protocol.frames import (
     Assign,
     AttemptId,
@@ -22,15 +22,12 @@ from gpupool.protocol.frames import (
 )
 from gpupool.protocol.rings import Hop, Ping
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import POOL, Bus, BusMessage, Order, Presence, Report
+from gpupool.server.bus import POOL, UNSENDABLE, Bus, BusMessage, Order, Presence, Report
 from gpupool.server.relay import Relay
 from gpupool.transport.gauge import answer
 from gpupool.transport.link import Link, Socket, encode
 
 _FRAMES: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
-_UNSENDABLE = Failed(
-    "invalid_request", "The request holds text that is not Unicode or a number past 64 bits."
-)
 
 
 class Gateway:
@@ -87,7 +84,7 @@ class Gateway:
             try:
                 self._link.send(encode(frame), lane=frame.attempt)
             except (UnicodeEncodeError, OverflowError):
-                self._from_worker(Events([Event(*frame.attempt, 0, _UNSENDABLE)]))
+                self._from_worker(Events([Event(*frame.attempt, 0, UNSENDABLE)]))
 
     def _hop_to_worker(self, hop: BusMessage) -> None:
         assert isinstance(hop, Hop)

@@ -12,7 +12,8 @@ from gpupool.config.datadir import DataDir
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.timing import Timing
 from gpupool.server.batches import Batches, batch_routes
-from gpupool.server.bus import Bus
+from gpupool.server.batches.database_blobs import open_blobs
+from gpupool.server.bus import Bus, LocalBus
 from gpupool.server.direct import direct_routes
 from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
@@ -20,6 +21,7 @@ from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.metrics import Metrics, metrics_routes
 from gpupool.server.models import FolderDoor, Reconciler, Registry, model_routes
+from gpupool.server.models.election import Election
 from gpupool.server.routes import readiness_routes
 from gpupool.server.sessions import session_routes
 from gpupool.server.site import Site
@@ -65,13 +67,14 @@ async def serve(
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         db = await enter(open_database(database_url or sqlite_url(data.path / DATABASE_FILE)))
-        dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key), Enrolment(db)
+        dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key, bus), Enrolment(db, bus)
         meter = Meter(dispatcher, keys, db)
         jobs = Jobs(db, meter, dispatcher, limits, retention_days, timing)
-        batches = Batches(jobs, data.path / FILES_FOLDER)
+        batches = Batches(jobs, await open_blobs(db, data.path / FILES_FOLDER))
 
         registry = Registry(db, bus)
-        reconciler = Reconciler(registry, bus, timing)
+        election = Election(db, bus, timing) if db.shared and not isinstance(bus, LocalBus) else None
+        reconciler = Reconciler(registry, bus, timing, election.tenure if election else lambda: 0)
 
         metrics = Metrics(dispatcher, jobs.backlog)
         traffic = Traffic(metrics.count_request)
@@ -93,7 +96,11 @@ async def serve(
             app.include_router(router)
 
         await enter(dispatcher.listening())
+        if election:
+            await enter(election.running())
         await enter(reconciler.running())
+        await enter(keys.listening())
+        await enter(enrolment.running())
         await enter(meter.running())
         tls = site.certificate
         await enter(

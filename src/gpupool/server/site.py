@@ -66,6 +66,12 @@ def open_site(
         yield Site(listener, url, public, certificate)
 
 
+def public_host(public_url: str) -> str:
+    return httpx2.URL(
+        _checked(public_url if "://" in public_url else f"https://{public_url}")
+    ).raw_host.decode()
+
+
 def _checked(public_url: str) -> str:
     try:
         return server_url(public_url)

@@ -13,7 +13,7 @@ from gpupool.api.service import ModelCard
 from gpupool.protocol.events import Accepted, Delta, Output
 from gpupool.protocol.frames import ModelStatus, Status
 from gpupool.protocol.limits import Limits
-from gpupool.server.bus import Catalogue, Presence
+from gpupool.server.bus import Catalogue, LocalBus, Presence
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.store.database import open_database, sqlite_url
 from tests.api.scripted import play, serve
@@ -104,7 +104,7 @@ def start(tmp_path):
     @asynccontextmanager
     async def start(interval=NEVER, patience=60):
         async with open_database(sqlite_url(file), patience) as db:
-            dispatcher, keys = CuedDispatcher(), Keys(db, ADMIN_KEY)
+            dispatcher, keys = CuedDispatcher(), Keys(db, ADMIN_KEY, LocalBus())
             meter = Meter(dispatcher, keys, db, interval)
             app = create_app(meter)
             app.include_router(key_routes(keys, meter, db, Limits()))

@@ -214,7 +214,6 @@ async def test_a_migration_that_fails_applies_nothing(path, monkeypatch):
         "sqlite://pool.db",
         "sqlite:///pool.db?mode=ro",
         "sqlite+aiosqlite:///pool.db",
-        "postgres://me:hunter2@127.0.0.1/pool",
         "postgresql://me:hunter2@127.0.0.1:port/pool",
         "postgresql+asyncpg://me:hunter2@127.0.0.1/pool",
         "mysql://me:hunter2@127.0.0.1/pool",

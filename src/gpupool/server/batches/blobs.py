@@ -1,13 +1,13 @@
-"""Keeps the contents of files in a folder. A blob is whole and on the disk before anything names it."""
+"""The contents of files, and keeping them in a folder. A blob is whole and durable before a row names it."""
 
 import errno
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from gpupool.protocol.events import TaskError
 from gpupool.server.store.database import disk_full
@@ -16,20 +16,44 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNFINISHED = ".part"
 
 
+def deleted() -> TaskError:
+    return TaskError("not_found", "The file has been deleted. Upload it again.")
+
+
 @contextmanager
 def disk_errors() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise TaskError("not_found", "The file has been deleted. Upload it again.") from None
+        raise deleted() from None
     except OSError as error:
         if error.errno in _FULL:
             raise disk_full() from error
         raise TaskError("unavailable", f"The server cannot use its files now: {error.strerror}.") from error
 
 
-class Blobs:
-    """Its methods block. A name is always one that the server made."""
+class Blobs(Protocol):
+    """Its methods block, and raise `TaskError`. A name is always one that the server made."""
+
+    def path(self, name: str) -> Path | None:
+        """None where a blob is no file."""
+
+    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """If the block fails, nothing is left."""
+
+    def reading(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """A `size` of -1 reads to the end."""
+
+    def remove(self, name: str) -> None: ...
+
+    def remove_drafts(self, cutoff: float) -> None:
+        """Those that a killed server left. One that is newer may be another server's."""
+
+
+class FolderBlobs:
+    """Implements `Blobs`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -39,7 +63,6 @@ class Blobs:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """If the block fails, nothing is left."""
         with disk_errors():
             if not self._folder.is_dir():
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -55,6 +78,11 @@ class Blobs:
             finally:
                 Path(draft).unlink(missing_ok=True)
 
+    @contextmanager
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
+        with disk_errors(), self.path(name).open("rb", buffering=2**20) as file:
+            yield file
+
     def read(self, name: str, offset: int, size: int) -> bytes:
         with disk_errors(), self.path(name).open("rb") as file:
             file.seek(offset)
@@ -65,7 +93,6 @@ class Blobs:
             self.path(name).unlink(missing_ok=True)
 
     def remove_drafts(self, cutoff: float) -> None:
-        """Those that a killed server left. One that is newer may be another server's."""
         with disk_errors():
             for draft in self._folder.glob(f"*{_UNFINISHED}"):
                 with suppress(FileNotFoundError):

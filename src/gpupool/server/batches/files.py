@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import time
 import uuid
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -21,10 +22,12 @@ from gpupool.server.jobs.ledger import OPEN
 from gpupool.server.jobs.owned import Owned, Record
 from gpupool.server.jobs.tables import jobs, queues
 from gpupool.server.store.database import Database
+from gpupool.server.store.locks import exclusive
 
 FILES = Owned(files, "file")
 
 _LONGEST_NAME = 255
+_CHUNK_BYTES = 2**20
 
 
 class Files:
@@ -38,22 +41,28 @@ class Files:
         size = await asyncio.to_thread(self._keep, source, file_id, purpose)
 
         def write(connection: Connection) -> Record:
+            exclusive(connection, f"files {caller.key_id}")
             enter(connection, file_id, caller.key_id, filename, purpose, size)
             check_stored(connection, caller.key_id, self._limits)
             return FILES.find(connection, caller.key_id, file_id)
 
         try:
             return _view(await self._db.write(write))
-        except TaskError:
-            await asyncio.to_thread(self._blobs.remove, file_id)
+        except TaskError as error:
+            if not (self._db.shared and error.failure.code == "unavailable"):  # else it may have committed
+                await asyncio.to_thread(self._blobs.remove, file_id)
             raise
 
     async def get(self, caller: Caller, file_id: str) -> File:
         return _view(await self._db.read(lambda connection: FILES.find(connection, caller.key_id, file_id)))
 
-    async def locate(self, caller: Caller, file_id: str) -> tuple[File, Path]:
+    async def locate(self, caller: Caller, file_id: str) -> tuple[File, Path | None]:
         file = await self.get(caller, file_id)
         return file, self._blobs.path(file.id)
+
+    async def contents(self, file: File) -> AsyncIterator[bytes]:
+        for offset in range(0, file.bytes, _CHUNK_BYTES):
+            yield await asyncio.to_thread(self._blobs.read, file.id, offset, _CHUNK_BYTES)
 
     def hold(self, connection: Connection, key_id: str, file_id: str) -> int:
         size: int = FILES.find(connection, key_id, file_id, lock=True).bytes

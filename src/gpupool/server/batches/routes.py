@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
@@ -51,6 +52,13 @@ def batch_routes(batches: Batches) -> APIRouter:
     @router.get("/files/{file_id}/content")
     async def download_file(file_id: str, caller: CurrentCaller) -> Response:
         file, path = await files.locate(caller, file_id)
+        if path is None:
+            name = quote(file.filename, safe="")
+            headers = {
+                "Content-Length": str(file.bytes),
+                "Content-Disposition": f"attachment; filename*=utf-8''{name}",
+            }
+            return StreamingResponse(files.contents(file), 200, _INERT | headers, "application/octet-stream")
         with disk_errors():
             stat = await asyncio.to_thread(path.stat)
         return FileResponse(

@@ -6,7 +6,6 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 import msgspec
@@ -26,7 +25,7 @@ from gpupool.protocol.batches import (
 )
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.openai.decoding import invalid
-from gpupool.server.batches.blobs import Blobs, disk_errors
+from gpupool.server.batches.blobs import Blobs
 from gpupool.server.batches.files import FILES, Files, check_stored
 from gpupool.server.batches.kind import LineJob
 from gpupool.server.batches.lines import MAX_ERRORS, Contents, model_type, survey
@@ -52,13 +51,13 @@ class _State(NamedTuple):
 class Batches:
     """Make it before `jobs` runs, which it teaches to read files and to run lines."""
 
-    def __init__(self, jobs: Jobs, folder: Path) -> None:
+    def __init__(self, jobs: Jobs, blobs: Blobs) -> None:
         self.limits = jobs.limits
         self.meter = jobs.meter
         self._jobs = jobs
         self._db = jobs.db
         self._runner = jobs.runner
-        self._blobs = Blobs(folder)
+        self._blobs = blobs
         self._finisher = Finisher(self._db, self._blobs)
         self.files = Files(self._db, self._blobs, self.limits)
         jobs.use(self.files)
@@ -144,7 +143,7 @@ class Batches:
         return Deleted(batch_id, "batch")
 
     async def _add(self, caller: Caller, request: BatchRequest, once: Once) -> str:
-        file, path = await self.files.locate(caller, request.input_file_id)
+        file = await self.files.get(caller, request.input_file_id)
         if file.purpose != "batch":
             raise invalid(
                 "input_file_id",
@@ -153,7 +152,7 @@ class Batches:
         await self.meter.admit(caller, None)
 
         def read() -> Contents:
-            with disk_errors(), path.open("rb", buffering=2**20) as source:
+            with self._blobs.reading(file.id) as source:
                 return survey(source, request.endpoint, self.limits)
 
         contents = await asyncio.to_thread(read)

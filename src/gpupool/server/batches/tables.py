@@ -17,6 +17,16 @@ files = Table(
     Column("created_at", Double, nullable=False),
 )
 
+# The contents of files, on PostgreSQL. Beside SQLite they are in a folder.
+blob_parts = Table(
+    "blob_parts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+    Column("written_at", Double, nullable=False),
+)
+
 batches = Table(
     "batches",
     metadata,

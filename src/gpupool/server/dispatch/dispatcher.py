@@ -143,7 +143,10 @@ class Dispatcher:
             await self.changed()
 
     def is_alive(self, boot: str) -> bool:
-        return any(worker.online and worker.status.boot == boot for worker in self.pool.workers)
+        """While the other replicas cannot be heard, no worker is known to be lost."""
+        return not self._bus.connected or any(
+            worker.online and worker.status.boot == boot for worker in self.pool.workers
+        )
 
     def eligible(self, caller: Caller) -> list[Presence]:
         """The workers that lend now and may serve the caller: the nearest first, and then the least busy."""

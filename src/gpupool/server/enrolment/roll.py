@@ -5,7 +5,9 @@ import hashlib
 import secrets
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, Row, insert, select, update
@@ -13,9 +15,12 @@ from sqlalchemy import Connection, Row, insert, select, update
 from gpupool.protocol.enrolment import INVITE_PREFIX, Enrolled, Join, Joined, Refusal
 from gpupool.protocol.events import TaskError
 from gpupool.server import audit
+from gpupool.server.bus import REVOKED, Bus, BusMessage, Revoked
 from gpupool.server.enrolment.tables import invites, workers
 from gpupool.server.store.database import Database
+from gpupool.server.store.locks import exclusive
 
+_READ_SECONDS = 2.0
 _ASK = "Ask the pool's admin to run `gpupool invite`, and run the command that it prints."
 _NO_SUCH_INVITE = Refusal("invalid_invite", f"The server at server.url did not make this invite. {_ASK}")
 _SPENT = Refusal("invalid_invite", f"This invite has been used, and each joins one machine once. {_ASK}")
@@ -27,10 +32,21 @@ _REVOKED = Refusal("revoked", f"This worker was revoked, and is no longer in the
 class Enrolment:
     """Its async methods raise `TaskError` if the database cannot be used."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, bus: Bus) -> None:
         self._db = db
+        self._bus = bus
+        self._members: dict[str, Enrolled] = {}  # by digest: a copy of the roll, where replicas share it
         self._trusted: dict[str, Enrolled] = {}  # by digest
         self._revocations: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keeps in step with the other replicas."""
+        async with self._bus.subscribe(REVOKED, self._hear), asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._keep_reading())] if self._db.shared else []
+            yield
+            for task in tasks:
+                task.cancel()
 
     def trust(self, worker_id: str, guest: bool = False) -> str:
         """A token for a worker in the server's own process. It needs no invite, and is not stored."""
@@ -63,7 +79,12 @@ class Enrolment:
         digest = _digest(token)
         if digest in self._trusted:
             return self._trusted[digest]
+        # So that a worker whose replica is lost can move to this one even while the database is away.
+        if (member := self._members.get(digest)) and not self._revocations[member.id].is_set():
+            return member
         row = await self._db.read(lambda connection: _holder(connection, digest))
+        if row and row.revoked_at is None and self._db.shared:
+            self._members[digest] = _enrolled(row)
         if row is None:
             return _UNKNOWN
         return _enrolled(row) if row.revoked_at is None else _REVOKED
@@ -89,14 +110,36 @@ class Enrolment:
         if any(worker.id == worker_id for worker in self._trusted.values()):
             raise TaskError("conflict", "That worker is part of `gpupool up`. Run `gpupool server` instead.")
         revoked = await self._db.write(lambda connection: _revoke(connection, _label(worker_id), action))
-        self._revocations[worker_id].set()
+        self._hear(news := Revoked(revoked.id))
+        self._bus.publish(REVOKED, news)
         return revoked
 
     async def until_revoked(self, worker_id: str) -> None:
         await self._revocations[worker_id].wait()
 
+    def _hear(self, news: BusMessage) -> None:
+        assert isinstance(news, Revoked)
+        self._revocations[news.id].set()
+
+    async def _keep_reading(self) -> NoReturn:
+        """In case the bus dropped a `Revoked`."""
+        while True:
+            with suppress(TaskError):
+                self._members, revoked = await self._db.read(_roll)
+                for worker_id in revoked & self._revocations.keys():
+                    self._revocations[worker_id].set()
+            await asyncio.sleep(_READ_SECONDS)
+
+
+def _roll(connection: Connection) -> tuple[dict[str, Enrolled], set[str]]:
+    """The members by digest, and the ids of the others."""
+    rows = connection.execute(select(workers)).all()
+    members = {row.digest: _enrolled(row) for row in rows if row.revoked_at is None}
+    return members, {row.id for row in rows if row.revoked_at is not None}
+
 
 def _join(connection: Connection, secret: str, request: Join) -> Joined | Refusal:
+    exclusive(connection, "roll")
     invite, digest, now = _invite(connection, secret), _digest(request.token), time.time()
     if invite is None:
         return _NO_SUCH_INVITE
@@ -119,6 +162,7 @@ def _join(connection: Connection, secret: str, request: Join) -> Joined | Refusa
 
 
 def _revoke(connection: Connection, worker_id: str, action: str) -> Enrolled:
+    exclusive(connection, "roll")
     now = time.time()
     if row := connection.execute(select(workers).where(workers.c.id == worker_id)).first():
         if row.revoked_at is None:

@@ -19,6 +19,7 @@ from gpupool.protocol.events import TaskError
 from gpupool.protocol.jobs import JobError
 from gpupool.protocol.limits import Limits
 from gpupool.server.jobs.tables import job_inputs, jobs, queues
+from gpupool.server.store.locks import exclusive
 from gpupool.server.store.slices import slices
 from gpupool.server.store.upsert import upsert
 
@@ -97,6 +98,7 @@ def new_seed() -> int:
 
 def count_in(connection: Connection, queue: Queue, count: int, size: int, limits: Limits) -> None:
     """Enters jobs that this transaction has queued. Raises `TaskError` if their key has too many."""
+    exclusive(connection, f"queues {queue.key_id} {queue.lane}")
     connection.execute(
         upsert(connection, queues)
         .values(**asdict(queue), open_jobs=count, open_bytes=size)

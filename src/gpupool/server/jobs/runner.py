@@ -83,6 +83,8 @@ class Runner:
         self._queues: set[Queue] | None = None  # those that may have a job queued. None: look again
         self._resting: set[Queue] = set()  # these gave a job back, and start no other until the next tick
         self._next_tick = 0.0
+        self._renewed_at = time.monotonic()
+        self._reap_from = 0.0
         self._wake = asyncio.Event()
         self._dropped = asyncio.Event()
 
@@ -173,14 +175,15 @@ class Runner:
                 ledger.assign(connection, held.run.claim, *worker)
             lost = {claim.id for claim in renewing} - ledger.renew(connection, renewing, now + self._lease)
             ended = _settle(connection, verdicts, refused, now)
-            reaped = tick and ledger.reap(connection, now)
+            reaped = tick and self._may_reap() and ledger.reap(connection, now)
             chosen = self._turns.choose(rooms, partial(ledger.peek, connection))
             return ended, lost, ledger.claim(connection, chosen, now, self._lease), reaped
 
         queues = self._queues
         ended, lost, claims, reaped = await self._db.write(transact)
         if tick:
-            self._next_tick = time.monotonic() + self._lease / _TICKS_PER_LEASE
+            self._renewed_at = time.monotonic()
+            self._next_tick = self._renewed_at + self._lease / _TICKS_PER_LEASE
         for held, (worker_id, _) in moved:
             held.recorded_worker = worker_id
         for job_id in lost | {held.run.claim.id for held in done}:
@@ -193,6 +196,13 @@ class Runner:
         elif queues is not None:
             taken = Counter(claim.queue.model for claim in claims)
             queues -= {*refused, *(queue for queue in rooms if taken[queue.model] < rooms[queue])}
+
+    def _may_reap(self) -> bool:
+        """After the database has been away, the other servers too get a while to renew their leases."""
+        now = time.monotonic()
+        if self._db.shared and now - self._renewed_at > self._lease / 2:
+            self._reap_from = now + self._lease
+        return now >= self._reap_from
 
     async def _open_queues(self) -> list[Queue]:
         """A set that `queued` discards meanwhile is not put back."""

@@ -1,14 +1,15 @@
 """Counts usage in memory, and writes it to the database in batches."""
 
 import asyncio
+import uuid
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, delete, select, update
 
-from gpupool.protocol.events import TaskError
 from gpupool.server.store.database import Database
-from gpupool.server.store.schema import api_keys, usage
+from gpupool.server.store.schema import api_keys, usage, usage_receipts
 from gpupool.server.store.upsert import upsert
 
 COUNTS = ("requests", "prompt_tokens", "completion_tokens")
@@ -31,6 +32,12 @@ class Amounts(NamedTuple):
     completion_tokens: int = 0
 
 
+class _Batch(NamedTuple):
+    id: str
+    rows: dict[Account, Amounts]
+    tokens: Counter[str]  # by key
+
+
 class Ledger:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -38,6 +45,8 @@ class Ledger:
         self._stored: dict[str, int] = {}  # tokens, for each key with a budget, as last read
         self.unwritten: Counter[str] = Counter()  # tokens by key: those pending, and those being written
         self._one_flush = asyncio.Lock()
+        self._batch: _Batch | None = None  # until it is known to be written
+        self._receipt = ""  # the id of the batch before it
 
     def add(self, account: Account, amounts: Amounts) -> None:
         self._merge(account, amounts)
@@ -53,18 +62,21 @@ class Ledger:
 
     async def _flush(self) -> None:
         async with self._one_flush:
-            batch, self._pending = self._pending, {}
-            if not batch:
+            if self._batch:
+                await self._write(self._batch)
+            if self._pending:
+                self._batch, self._pending = (
+                    _Batch(uuid.uuid4().hex, self._pending, self.unwritten.copy()),
+                    {},
+                )
+                await self._write(self._batch)
+            else:
                 self._stored = await self._db.read(_spent)
-                return
-            tokens = self.unwritten.copy()
-            try:
-                self._stored = await self._db.write(lambda connection: _write(connection, batch, tokens))
-            except TaskError:
-                for account, amounts in batch.items():
-                    self._merge(account, amounts)
-                raise
-            self.unwritten -= tokens
+
+    async def _write(self, batch: _Batch) -> None:
+        self._stored = await self._db.write(partial(_write, batch, self._receipt))
+        self.unwritten -= batch.tokens
+        self._batch, self._receipt = None, batch.id
 
     def _merge(self, account: Account, more: Amounts) -> None:
         known = self._pending.get(account, Amounts())
@@ -76,13 +88,17 @@ class Ledger:
         )
 
 
-def _write(connection: Connection, batch: dict[Account, Amounts], tokens: Counter[str]) -> dict[str, int]:
+def _write(batch: _Batch, earlier: str, connection: Connection) -> dict[str, int]:
     """Rows are taken in order, so that servers which share a database cannot deadlock."""
+    receipt = upsert(connection, usage_receipts).values(id=batch.id).on_conflict_do_nothing()
+    if not connection.scalar(receipt.returning(usage_receipts.c.id)):
+        return _spent(connection)
+    connection.execute(delete(usage_receipts).filter_by(id=earlier))
     new = upsert(connection, usage)
     sums = {count: usage.c[count] + new.excluded[count] for count in COUNTS}
-    rows = [account._asdict() | amounts._asdict() for account, amounts in sorted(batch.items())]
+    rows = [account._asdict() | amounts._asdict() for account, amounts in sorted(batch.rows.items())]
     connection.execute(new.on_conflict_do_update(index_elements=Account._fields, set_=sums), rows)
-    for key_id, count in sorted(tokens.items()):
+    for key_id, count in sorted(batch.tokens.items()):
         key = update(api_keys).where(api_keys.c.id == key_id)
         connection.execute(key.values(tokens_used=api_keys.c.tokens_used + count))
     return _spent(connection)

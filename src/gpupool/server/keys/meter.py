@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from itertools import chain
 from typing import NoReturn
 
@@ -17,14 +17,16 @@ from gpupool.protocol.tasks import Task
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch import Dispatcher, Stream
 from gpupool.server.keys.ledger import Account, Amounts, Ledger
+from gpupool.server.keys.quotas import Quotas
 from gpupool.server.keys.registry import Key, Keys
-from gpupool.server.keys.rules import Rate, permits
+from gpupool.server.keys.rules import Rate, over_budget, over_rate, over_slots, permits
 from gpupool.server.store.database import Database
 from gpupool.server.terms import LIVE, Terms
 
 INTERVAL = 2.0  # seconds between batches of usage, and between readings of the keys
 _LAST_CHANCE = 60.0  # seconds that a shutdown waits for a locked database
 _SETTLE_SECONDS = 2.0
+_LEAST_INTERVAL = 0.05  # seconds between batches that are written early
 _LONGEST_NAME = 256  # characters kept of a model's or a worker's name
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,8 @@ class Meter:
         self._keys = keys
         self._interval = interval
         self._ledger = Ledger(db)
+        self._quotas = Quotas(db, dispatcher.timing) if db.shared else None
+        self._spending = asyncio.Event()  # a key with a budget has usage that other replicas should know of
         self._rates: defaultdict[str, Rate] = defaultdict(Rate)  # these three go by key
         self._live: Counter[str] = Counter()
         self._streams: defaultdict[str, set[Stream]] = defaultdict(set)
@@ -46,9 +50,11 @@ class Meter:
         await self._sync()
         try:
             async with asyncio.TaskGroup() as group:
-                syncing = group.create_task(self._keep_syncing())
+                shared = (self._quotas.keep(), self._keep_sharing()) if self._quotas else ()
+                tasks = [group.create_task(chore) for chore in (self._keep_syncing(), *shared)]
                 yield
-                syncing.cancel()
+                for task in tasks:
+                    task.cancel()
         finally:
             await self._write_the_rest()
 
@@ -67,7 +73,7 @@ class Meter:
 
     async def admit(self, caller: Caller, model: str | None) -> None:
         """Charges one request for work that runs later or elsewhere, or raises `TaskError`."""
-        self._charge(await self.check(caller, model))
+        await self._charge(await self.check(caller, model))
 
     @asynccontextmanager
     async def run(self, task: Task, caller: Caller, terms: Terms = LIVE) -> AsyncIterator[Stream]:
@@ -76,17 +82,22 @@ class Meter:
         slots = int(terms.lane == "live")
         if slots:
             self._check_slots(key)
-            self._charge(key)
         self._live[caller.key_id] += slots
         try:
-            async with self._dispatcher.run(replace(task, cache_salt=caller.key_id), caller, terms) as stream:
-                first = stream.worker
-                self._streams[caller.key_id].add(stream)
-                try:
-                    yield stream
-                finally:
-                    self._streams[caller.key_id].remove(stream)
-                    self._record(caller, stream, first)
+            with self._quotas.slot() if self._quotas and key.max_concurrent else nullcontext() as slot:
+                if slots:
+                    await self._charge(key, slot)
+                salted = replace(task, cache_salt=caller.key_id)
+                async with self._dispatcher.run(salted, caller, terms) as stream:
+                    first = stream.worker
+                    self._streams[caller.key_id].add(stream)
+                    try:
+                        yield stream
+                    finally:
+                        self._streams[caller.key_id].remove(stream)
+                        self._record(caller, stream, first)
+                        if key.token_budget is not None:
+                            self._spending.set()
         finally:
             self._live[caller.key_id] -= slots
 
@@ -107,10 +118,7 @@ class Meter:
             )
             raise TaskError("forbidden", message, "model")
         if key.token_budget is not None and self._spent(caller.key_id) >= key.token_budget:
-            message = (
-                f"This key has spent its budget of {key.token_budget} tokens. Ask the admin for a new key."
-            )
-            raise TaskError("budget_exceeded", message)
+            raise over_budget(key.token_budget)
         return key
 
     def _spent(self, key_id: str) -> int:
@@ -119,14 +127,14 @@ class Meter:
 
     def _check_slots(self, key: Key) -> None:
         if key.max_concurrent is not None and self._live[key.caller.key_id] >= key.max_concurrent:
-            message = f"This key is at its limit of {key.max_concurrent} at once. Wait for a request to end."
-            raise TaskError("rate_limited", message)
+            raise over_slots(key.max_concurrent)
 
-    def _charge(self, key: Key) -> None:
+    async def _charge(self, key: Key, slot: str | None = None) -> None:
+        if self._quotas:
+            await self._quotas.admit(key, slot)
         limit = key.requests_per_minute
         if limit and (wait := self._rates[key.caller.key_id].charge(limit, time.monotonic())):
-            message = f"This key is at its limit of {limit} a minute. Send the request after `Retry-After`."
-            raise TaskError("rate_limited", message, retry_after=wait)
+            raise over_rate(limit, wait)
 
     def _record(self, caller: Caller, stream: Stream, first: Presence) -> None:
         """The request and its prompt go to the worker that began the answer, and each token to its maker."""
@@ -155,6 +163,14 @@ class Meter:
                 failing = True
             else:
                 failing = False
+
+    async def _keep_sharing(self) -> NoReturn:
+        while True:
+            await self._spending.wait()
+            self._spending.clear()
+            with suppress(TaskError):  # the next sync reports it
+                await self._ledger.flush()
+            await asyncio.sleep(_LEAST_INTERVAL)
 
     async def _write_the_rest(self) -> None:
         deadline = time.monotonic() + _LAST_CHANCE

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from gpupool.api.service import Caller
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.keys import KeyRequest, KeyView, NewKey
 from gpupool.server import audit
+from gpupool.server.bus import REVOKED, Bus, BusMessage, Revoked
 from gpupool.server.store.database import Database
 from gpupool.server.store.schema import api_keys
 
@@ -40,8 +41,9 @@ ADMIN = Key(Caller("admin", admin=True))
 class Keys:
     """Only digests are kept and compared, so the time that a check takes says nothing of a secret."""
 
-    def __init__(self, db: Database, admin_key: str) -> None:
+    def __init__(self, db: Database, admin_key: str, bus: Bus) -> None:
         self._db = db
+        self._bus = bus
         self._admin = _digest(admin_key)
         self._ids: dict[str, str] = {}  # by digest
         self._keys: dict[str, Key] = {}  # by id: all that are not revoked
@@ -49,12 +51,16 @@ class Keys:
         self._lookup = asyncio.Lock()
         self._next_lookup = 0.0
 
+    def listening(self) -> AbstractAsyncContextManager[None]:
+        """Hears of other replicas' revocations sooner than the next `refresh` would."""
+        return self._bus.subscribe(REVOKED, self._forget)
+
     async def authenticate(self, secret: str) -> Caller | None:
         digest = _digest(secret)
         if digest == self._admin:
             return ADMIN.caller
         if digest not in self._ids:
-            await self._look_for_new_keys()
+            await (self._look_up(digest) if self._db.shared else self._look_for_new_keys())
         key = self._keys.get(self._ids.get(digest, ""))
         return key.caller if key and not _past(key.expires_at) else None
 
@@ -92,6 +98,24 @@ class Keys:
                     self._next_lookup = time.monotonic() + _LOOKUP_SECONDS
                     await self.refresh()
 
+    async def _look_up(self, digest: str) -> None:
+        """Another replica may have made it a moment ago. However many arrive, they take one reader."""
+        wanted = api_keys.c.digest == digest, api_keys.c.revoked_at.is_(None)
+        with suppress(TaskError, TimeoutError):
+            async with asyncio.timeout(_LOOKUP_SECONDS), self._lookup:
+                if digest not in self._ids:
+                    for row in await self._db.read(lambda connection: _rows(connection, *wanted)):
+                        self._take(row)
+
+    def _take(self, row: Row[Any]) -> None:
+        self._ids[row.digest], self._keys[row.id] = row.id, _key(row)
+        self._version += 1
+
+    def _forget(self, news: BusMessage) -> None:
+        assert isinstance(news, Revoked)
+        self._keys.pop(news.id, None)
+        self._version += 1
+
     async def create(self, request: KeyRequest) -> NewKey:
         if "\0" in (request.name or ""):
             raise TaskError("invalid_request", "`name` must not hold a NUL.", "name")
@@ -116,8 +140,7 @@ class Keys:
             return _rows(connection, api_keys.c.id == key_id)[0]
 
         row = await self._db.write(write)
-        self._ids[row.digest], self._keys[key_id] = key_id, _key(row)
-        self._version += 1
+        self._take(row)
         return NewKey(**asdict(_view(row)), key=secret)
 
     async def revoke(self, key_id: str) -> KeyView:
@@ -135,8 +158,8 @@ class Keys:
         rows = await self._db.write(write) if key_id.isprintable() else []
         if not rows:  # the text is not repeated, since it may be the secret
             raise TaskError("not_found", "No key has that id. `gpupool key list` shows the ids.")
-        self._keys.pop(key_id, None)
-        self._version += 1
+        self._forget(news := Revoked(key_id))
+        self._bus.publish(REVOKED, news)
         return _view(rows[0])
 
     async def views(self) -> list[KeyView]:

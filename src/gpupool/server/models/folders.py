@@ -89,4 +89,5 @@ def _unchanged(model: PoolModel, sha256: str) -> Path:
         fate = "has changed"
     except OSError as error:
         fate = f"cannot be read ({error.strerror})"
-    raise TaskError("conflict", f"{listed.name} {fate} on the server. The admin must add the model again.")
+    remedy = "The admin must add the model again, from a folder that any replica has at the same path."
+    raise TaskError("conflict", f"{listed.name} {fate} on the server. {remedy}")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
@@ -36,9 +36,14 @@ _READ_SECONDS = 5.0  # between readings of the models, in case the bus dropped a
 
 
 class Reconciler:
-    """Only one may run in a pool at a time. Another takes over from the workers' reports alone."""
+    """Only one decides in a pool at a time. Another takes over from the workers' reports alone."""
 
-    def __init__(self, registry: Registry, bus: Bus, timing: Timing) -> None:
+    def __init__(
+        self, registry: Registry, bus: Bus, timing: Timing, tenure: Callable[[], int | None] = lambda: 0
+    ) -> None:
+        """`tenure` is as `Election.tenure`."""
+        self._tenure = tenure
+        self._latest_tenure: int | None = None
         self._registry = registry
         self._bus = bus
         self._timing = timing
@@ -56,10 +61,10 @@ class Reconciler:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._models = await self._registry.models()
-        self._started_at = time.time()
         async with (
             self._bus.subscribe(POOL, self._hear),
             self._bus.subscribe(RECONCILER, self._hear),
+            self._bus.subscribe(CATALOGUE, self._hear),
             asyncio.TaskGroup() as group,
         ):
             await self._decide()
@@ -86,6 +91,8 @@ class Reconciler:
                         self._stirred.set()
             case Edited():
                 self._edited.set()
+            case Catalogue() if self._latest_tenure is None:
+                self._catalogue = message
 
     def _snapshot(self) -> Snapshot:
         workers = {each.worker: each for each in self._pool.workers if each.online}
@@ -120,8 +127,14 @@ class Reconciler:
             await asyncio.sleep(min(time.perf_counter() - began, self._timing.beat / 10))
 
     async def _decide(self) -> None:
+        if (tenure := self._tenure()) != self._latest_tenure:
+            self._begin_afresh(tenure)
+        if tenure is None:
+            return
         snapshot, repeat, self._repeat = self._snapshot(), self._repeat, False
         decision = await asyncio.to_thread(decide, snapshot, self._memory, time.time())
+        if self._tenure() != tenure:
+            return
         self._log(decision)
         if repeat or decision.catalogue != self._catalogue:  # first, so that a ring is known before it closes
             self._bus.publish(CATALOGUE, decision.catalogue)
@@ -133,6 +146,12 @@ class Reconciler:
             for link, frame in decision.nudges:
                 self._send(link, frame)
         self._memory, self._catalogue = decision.memory, decision.catalogue
+
+    def _begin_afresh(self, tenure: int | None) -> None:
+        """As after a restart, but that its rings are numbered above those of the reconciler before it."""
+        epochs = [ring.epoch for model in self._catalogue.models for ring in model.rings]
+        self._memory = Memory(epoch=max([self._memory.epoch, *epochs]))
+        self._latest_tenure, self._started_at = tenure, time.time()
 
     def _send(self, link: str, frame: ToWorker) -> None:
         self._bus.publish(link, Order(RECONCILER, frame))

@@ -21,6 +21,7 @@ from gpupool.server.bus import RECONCILER, Bus, Edited
 from gpupool.server.models.entry import FolderFile, PoolModel
 from gpupool.server.models.tables import pool_models
 from gpupool.server.store.database import Database
+from gpupool.server.store.locks import exclusive
 
 MAX_MODELS = 256
 
@@ -81,6 +82,7 @@ class Registry:
         """It replaces an earlier entry of the same id."""
 
         def store(connection: Connection) -> None:
+            exclusive(connection, "models")
             others = [model for model in _read(connection) if model.name != new.name]
             if clash := next((model for model in others if model.names & new.names), None):
                 name = min(clash.names & new.names)
@@ -103,6 +105,7 @@ class Registry:
 
     async def _change(self, name: str, statement: Any, action: str) -> PoolModel:
         def change(connection: Connection) -> PoolModel:
+            exclusive(connection, "models")
             models = _read(connection)
             if not (found := next((each for each in models if name.casefold() in each.names), None)):
                 known = ", ".join(each.model for each in models) or "none"

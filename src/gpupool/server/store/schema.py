@@ -46,6 +46,33 @@ usage = Table(
     Column("completion_tokens", BigInteger, nullable=False),
 )
 
+# That a batch of usage has been added, for a server that did not hear its commit succeed.
+usage_receipts = Table("usage_receipts", metadata, Column("id", Text, primary_key=True))
+
+# The next three are filled only on PostgreSQL, where servers may have replicas.
+key_charges = Table(  # the latest requests of each key that has a rate
+    "key_charges",
+    metadata,
+    Column("key_id", Text, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("at", Double, nullable=False),
+)
+
+key_slots = Table(  # the live requests of each key that has a limit on them
+    "key_slots",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_id", Text, nullable=False, index=True),
+    Column("until", Double, nullable=False),  # unless its replica renews it
+)
+
+pool_secrets = Table(
+    "pool_secrets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("text", Text, nullable=False),
+)
+
 audit = Table(
     "audit",
     metadata,
