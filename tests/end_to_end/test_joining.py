@@ -36,7 +36,7 @@ def refusal(result):
 
 def test_the_printed_line_joins_over_tls_and_both_sides_can_restart(tmp_path):
     with pool(tmp_path, "--tls", "auto") as it:
-        server, invited = it.server, it.command("invite", env={"HF_ENDPOINT": ""})
+        server, invited = it.server, it.command("invite", "--no-install", env={"HF_ENDPOINT": ""})
         assert "only on the server's own machine" in invited.stderr
         flags = [word for word in shlex.split(invited.stdout) if "=" not in word][2:]
         worker = it.add_worker(flags=flags)

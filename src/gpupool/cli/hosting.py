@@ -1,7 +1,6 @@
 """Running a server from the command line, and telling the admin how to call it."""
 
 import asyncio
-import base64
 import json
 import logging
 import secrets
@@ -17,7 +16,7 @@ from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir
 from gpupool.config.sources import load_dotenv
 from gpupool.host.logs import LogFormat, log_to_stderr
-from gpupool.host.shell import command_line
+from gpupool.host.shell import command_line, pinning_flags
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import Bus, LocalBus
 from gpupool.server.pool_secrets import shared_secrets
@@ -114,9 +113,7 @@ def welcome(server: Server, rows: Sequence[str], model: str | None = None) -> st
                 f"Cert:    {certificate.file}",
                 f"Pin:     {certificate.pin} (GPUPOOL_PIN, for commands on other machines)",
             ]
-        # The key is checked in place of the name, which need not be this machine's own.
-        digest = base64.b64encode(base64.urlsafe_b64decode(certificate.pin + "=")).decode()
-        curl += ["--insecure", "--pinnedpubkey", f"sha256//{digest}"]
+        curl += pinning_flags(certificate.pin)
     curl += ["-H", f"Authorization: Bearer {key}"]
     if model:
         request = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}

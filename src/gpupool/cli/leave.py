@@ -20,6 +20,7 @@ def leave(
     """Stop this machine's worker, and leave its pool. The server need not be running."""
     import asyncio
 
+    from gpupool.cli import background
     from gpupool.cli.lifetime import say
     from gpupool.cli.terminal import tell
     from gpupool.config import load_config
@@ -41,6 +42,8 @@ def leave(
             f"The worker on {data.path} joined no pool from this folder: it is part of `gpupool up`, or its "
             "token is in other settings. Stop it with Ctrl-C, or take the machine back with `gpupool pause`"
         )
+    if background.remove(data):
+        say("Removed its service.")
     with data.claim("worker", wait=10 if settings.token else 0):
         if settings.token is None:
             say("This machine is in no pool.")

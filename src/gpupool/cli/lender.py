@@ -8,14 +8,13 @@ from pathlib import Path
 
 from gpupool.cli.first_models import fill_empty_pool, load_first_models, model_rows, waiting_rows
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
-from gpupool.config import WorkerConfig, load_config
+from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.config.loading import warn_of_unused
 from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
-from gpupool.worker.identity import read_identity
-from gpupool.worker.membership import accept_invite, membership
+from gpupool.worker.membership import accept_invite, member_settings, membership
 from gpupool.worker.uplink import Uplink
 from gpupool.worker.worker import ENGINE_PROGRAM, Worker
 
@@ -26,7 +25,7 @@ def run_worker(
     """Lend until Ctrl-C, SIGTERM, `gpupool leave` or revocation."""
 
     def settings() -> WorkerConfig:
-        config = load_config(file, model=model, server=server, enrolled=read_identity(data))
+        config = member_settings(file, data, model, server)
         start_logging(config)
         return config
 

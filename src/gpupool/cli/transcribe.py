@@ -15,6 +15,7 @@ from gpupool.cli.options import ApiKey, DataFolder
 from gpupool.cli.recordings import Recording, find_recordings
 from gpupool.cli.terminal import inert, tell
 from gpupool.errors import GpupoolError
+from gpupool.host.installation import install_advice
 
 if TYPE_CHECKING:
     from gpupool.cli.transcribing import Compress, Errand
@@ -102,7 +103,7 @@ def _alone(recording: Recording, failed: list[Recording]) -> Iterator[None]:
 
 def _compressor() -> "Compress | None":
     if not (find_spec("av") and find_spec("numpy")):
-        tell("Recordings are uploaded as they are. With `pip install av numpy` they are compressed first.")
+        tell(f"Recordings are uploaded as they are. To compress them first, {install_advice('av', 'numpy')}.")
         return None
     from gpupool.engines.speech.compress import compressed
 

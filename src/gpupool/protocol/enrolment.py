@@ -56,6 +56,9 @@ class Invite(Struct, frozen=True):
     url: str  # by which the machine should reach the server
     model: str | None  # a hub model that the pool serves
     hf_endpoint: str | None  # the server's model mirror
+    mirrors: dict[str, str] = {}  # that one and those of packages, by their variables
+    commands: dict[str, str] = {}  # the line that installs gpupool and joins, for linux, macos and windows
+    warning: str | None = None  # if `url` will not serve every machine
 
 
 class Enrolled(Struct, frozen=True):

@@ -16,7 +16,7 @@ from gpupool.server.batches.database_blobs import open_blobs
 from gpupool.server.bus import Bus, LocalBus
 from gpupool.server.direct import direct_routes
 from gpupool.server.dispatch import Dispatcher, pool_routes
-from gpupool.server.enrolment import Enrolment, door_routes, enrolment_routes
+from gpupool.server.enrolment import Enrolment, PackageDoor, door_routes, enrolment_routes
 from gpupool.server.jobs import Jobs, job_routes
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.metrics import Metrics, metrics_routes
@@ -80,6 +80,7 @@ async def serve(
         traffic = Traffic(metrics.count_request)
         app = create_app(meter, limits, traffic=traffic)
         app.add_middleware(FolderDoor, registry=registry, enrolment=enrolment)
+        app.add_middleware(PackageDoor, enrolment=enrolment)
         for router in (
             readiness_routes(dispatcher),
             metrics_routes(metrics),

@@ -61,6 +61,20 @@ class Remote:
             return pinned(self.pin)
         return httpx2.create_ssl_context() if self.verify else unverified()
 
+    def get(self, path: str, credential: str | None = None) -> httpx2.Response:
+        """A plain request. Raises `LinkError`."""
+        headers = {"Authorization": f"Bearer {credential}"} if credential else {}
+        try:
+            verify = self.tls() or True
+            return httpx2.get(
+                self.url + path, headers=headers, verify=verify, trust_env=self.proxied, timeout=self.timeout
+            )
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, ImportError) as error:
+            # Their text may hold a proxy's password.
+            raise LinkError(
+                f"Cannot reach {self} ({type(error).__name__}). `gpupool doctor` says why"
+            ) from error
+
 
 class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception:

@@ -30,7 +30,7 @@ class VersionMismatch(LinkError):
         older = theirs if version < PROTOCOL_VERSION else ours
         super().__init__(
             f"The {theirs} speaks link protocol {version} and the {ours} speaks {PROTOCOL_VERSION}. "
-            f"Upgrade gpupool on the {older}."
+            f"Upgrade gpupool on the {older}{', with `gpupool update`' * (older == 'worker')}."
         )
 
 
@@ -43,9 +43,13 @@ def decode(decoder: msgspec.msgpack.Decoder[Frame], message: bytes) -> Frame:
 
 async def greet(socket: Socket, ours: str, theirs: str, seconds: float) -> None:
     """Exchange versions. `ours` and `theirs` name the two sides, for the message if they differ."""
+    await socket.send(encode(Hello(PROTOCOL_VERSION)))
+    await hear_hello(socket, ours, theirs, seconds)
+
+
+async def hear_hello(socket: Socket, ours: str, theirs: str, seconds: float) -> None:
     try:
         async with asyncio.timeout(seconds):
-            await socket.send(encode(Hello(PROTOCOL_VERSION)))
             hello = decode(_HELLO, await socket.receive())
     except TimeoutError:
         raise LinkError(f"the {theirs} did not say hello") from None

@@ -50,6 +50,14 @@ def find_cards(lent: Collection[int] | None) -> list[Card]:
         ]
 
 
+def newest_cuda() -> tuple[int, int]:
+    """The newest version of CUDA that the driver can run."""
+    with _asking():
+        pynvml.nvmlInit()
+        major, rest = divmod(int(pynvml.nvmlSystemGetCudaDriverVersion()), 1000)
+    return major, rest // 10
+
+
 def total_use(cards: Collection[Card]) -> float:
     """The share of the last moment for which the busiest card worked, for anyone."""
     with _asking():

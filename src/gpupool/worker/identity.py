@@ -25,6 +25,7 @@ class Identity(_Versioned, frozen=True):
     url: str
     pin: str | None = None
     guest: bool = False
+    mirrors: dict[str, str] = {}  # those in force when it joined, by their variables
 
 
 def read_identity(data: DataDir) -> Identity | None:

@@ -1,12 +1,15 @@
 """A machine's membership of a pool: taking it up by an invite, finding it in the settings, giving it up."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from gpupool.config import ConfigError, WorkerConfig
+from gpupool.config import ConfigError, WorkerConfig, load_config
 from gpupool.config.datadir import DataDir, checked_key
 from gpupool.protocol.enrolment import InviteToken, Join
+from gpupool.protocol.join_lines import shareable_mirrors
 from gpupool.transport.dial import Remote
 from gpupool.transport.pieces import LinkError
 from gpupool.transport.url import server_url
@@ -29,6 +32,19 @@ class Member:
         await resign(replace(self.remote, timeout=min(self.remote.timeout, _FAREWELL_SECONDS)), self.token)
 
 
+def member_settings(
+    file: Path | None, data: DataDir, model: str | None = None, server: str | None = None
+) -> WorkerConfig:
+    """With the folder's identity. Its mirrors join the environment, unless the owner has named others."""
+    identity = read_identity(data)
+    config = load_config(file, model=model, server=server, enrolled=identity)
+    named = shareable_mirrors(os.environ)
+    for name, url in shareable_mirrors(identity.mirrors if identity else {}).items():
+        if name not in named:
+            os.environ.setdefault(name, url)
+    return config
+
+
 def membership(config: WorkerConfig, data: DataDir) -> Member:
     """`config` must have been loaded with the folder's identity, if it has one."""
     if config.token is None:
@@ -42,16 +58,17 @@ def membership(config: WorkerConfig, data: DataDir) -> Member:
     if identity and identity.token != token:
         log.warning("The setting `token` outranks the identity that this machine was given when it joined")
     pin = identity.pin if identity and identity.token == token else None
-    return Member(config.worker_id, _remote(config, pin), token)
+    return Member(config.worker_id, remote_of(config, pin), token)
 
 
 async def accept_invite(invite: InviteToken, config: WorkerConfig, data: DataDir) -> None:
     """Keep the identity that it gives. With that identity already here, the server is not needed."""
-    remote, token, former = _remote(config, invite.pin), token_for(data, invite.secret), read_identity(data)
+    remote, token, former = remote_of(config, invite.pin), token_for(data, invite.secret), read_identity(data)
     if former and (former.token, former.url) == (token, remote.url):
         return
     joined = await join(remote, invite.secret, Join(token, config.name, config.region))
-    keep_identity(data, Identity(joined.worker_id, token, remote.url, invite.pin, joined.guest))
+    mirrors = shareable_mirrors(os.environ)
+    keep_identity(data, Identity(joined.worker_id, token, remote.url, invite.pin, joined.guest, mirrors))
     log.info("Joined the pool at %s as %s", remote, "a guest" if joined.guest else "a member")
     if former and former.token != token:
         with suppress(LinkError):  # then it is only listed there as offline
@@ -60,7 +77,7 @@ async def accept_invite(invite: InviteToken, config: WorkerConfig, data: DataDir
             ).resign()
 
 
-def _remote(config: WorkerConfig, pin: str | None) -> Remote:
+def remote_of(config: WorkerConfig, pin: str | None) -> Remote:
     written = config.server.url
     try:
         url = server_url(written if "://" in written or not pin else f"https://{written}")

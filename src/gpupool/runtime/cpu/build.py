@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpupool.errors import GpupoolError
+from gpupool.host.installation import install_advice
 
 SOURCES = Path(__file__).with_name("native")
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 # GCC for Windows does not align the stack for AVX registers, and its code crashes.
 _SYSTEM_COMPILERS = ("clang",) if sys.platform == "win32" else ("cc", "gcc", "clang")
-_INSTALL = f"install {'Clang' if sys.platform == 'win32' else 'GCC or Clang'}, or run `pip install ziglang`"
+_INSTALL = f"install {'Clang' if sys.platform == 'win32' else 'GCC or Clang'}, or {install_advice('ziglang')}"
 
 
 class KernelsUnavailable(GpupoolError):

@@ -72,6 +72,10 @@ class Enrolment:
         found = await self._db.read(lambda connection: _invite(connection, secret))
         return None if found else _NO_SUCH_INVITE
 
+    async def check_standing(self, secret: str) -> Refusal | None:
+        """Refuses an invite that can join no machine, unless one that it joined is still in the pool."""
+        return await self._db.read(lambda connection: _standing(connection, secret))
+
     async def join(self, secret: str, request: Join) -> Joined | Refusal:
         return await self._db.write(lambda connection: _join(connection, secret, request))
 
@@ -159,6 +163,14 @@ def _join(connection: Connection, secret: str, request: Join) -> Joined | Refusa
     )
     audit.record(connection, "worker.join", invite.id)
     return joined
+
+
+def _standing(connection: Connection, secret: str) -> Refusal | None:
+    if (invite := _invite(connection, secret)) is None:
+        return _NO_SUCH_INVITE
+    if worker := connection.execute(select(workers).where(workers.c.id == invite.id)).first():
+        return None if worker.revoked_at is None else _REVOKED
+    return _EXPIRED if invite.expires_at <= time.time() else None
 
 
 def _revoke(connection: Connection, worker_id: str, action: str) -> Enrolled:

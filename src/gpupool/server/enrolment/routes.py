@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,12 +14,14 @@ from gpupool.api.auth import AdminCaller
 from gpupool.api.body import read_json
 from gpupool.api.errors import json_response
 from gpupool.api.openapi import request_body
-from gpupool.protocol.enrolment import INVITE_SECONDS, Invite, InviteRequest, InviteToken, shareable_mirror
+from gpupool.protocol.enrolment import INVITE_SECONDS, Invite, InviteRequest, InviteToken
+from gpupool.protocol.join_lines import JoinLines, System, shareable_mirrors
 from gpupool.protocol.limits import Limits
 from gpupool.server.bus import Presence
 from gpupool.server.dispatch.pool import Pool
 from gpupool.server.enrolment.roll import Enrolment
 from gpupool.server.site import Site
+from gpupool.transport.url import reach
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -40,9 +43,11 @@ def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limit
             int(time.time()) + (wanted.expires_in_seconds or INVITE_SECONDS),
         )
         worker_id, secret = await enrolment.invite(guest, expires_at)
-        token = str(InviteToken(secret, site.public_pin))
-        mirror = shareable_mirror(os.environ.get("HF_ENDPOINT", ""))
-        return json_response(Invite(worker_id, token, guest, expires_at, site.public_url, model, mirror))
+        url, token = site.public_url, InviteToken(secret, site.public_pin)
+        lines = JoinLines(url, token, model, mirrors := shareable_mirrors(os.environ))
+        commands = {system: lines.installing(system) for system in get_args(System)}
+        made = worker_id, str(token), guest, expires_at, url, model, mirrors.get("HF_ENDPOINT")
+        return json_response(Invite(*made, mirrors, commands, _warning(url)))
 
     @router.delete("/api/v1/workers/{worker_id}")
     async def revoke_worker(worker_id: str, _: AdminCaller) -> Response:
@@ -50,6 +55,23 @@ def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limit
         return json_response(await enrolment.revoke(worker_id))
 
     return router
+
+
+def _warning(url: str) -> str | None:
+    match reach(url):
+        case "loopback":
+            return (
+                f"{url} works only on the server's own machine. For others, start the server with "
+                "`--host 0.0.0.0 --tls auto`, or with --public-url if a proxy or a tunnel leads to it."
+            )
+        case "private":
+            return (
+                f"{url} works only inside its own network. For a machine elsewhere, forward a port or use a "
+                "tunnel, and start the server with --public-url. Or put both machines on one overlay network."
+            )
+        case _ if url.startswith("http:"):
+            return f"{url} has no TLS, so others could alter what the line installs. Add `--tls auto`."
+    return None
 
 
 def _usual_model(workers: Iterable[Presence]) -> str | None:
