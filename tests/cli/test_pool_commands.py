@@ -70,7 +70,10 @@ def test_the_page_names_every_command_and_only_real_flags():
     flags = {"--help"}
     for name, command in typer.main.get_command(_build(COMMANDS)).commands.items():
         for word, leaf in getattr(command, "commands", {"": command}).items():
-            assert re.search(rf"\| `(pause`, `)?{f'{name} {word}'.strip()}\b", page), (name, word)
+            assert leaf.hidden or re.search(rf"\| `(pause`, `)?{f'{name} {word}'.strip()}\b", page), (
+                name,
+                word,
+            )
             flags |= {flag for each in leaf.params for flag in each.opts + each.secondary_opts}
     assert set(re.findall(r"--[a-z][a-z-]*", page)) <= flags
 

@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import os
 import struct
+import subprocess
 
 import numpy as np
 import openai
@@ -14,6 +16,7 @@ from gpupool import Client, RefusedError
 from tests.end_to_end.forking import forking
 from tests.end_to_end.pool import pool
 from tests.engines.image.tiny import drawn, stable_diffusion
+from tests.manual.pages import examples, run
 from tests.worker.direct.rig import OWNER_KEY, add_direct_worker
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -171,3 +174,15 @@ def test_a_keys_models_and_budget_hold_for_these_tasks_too(it):
     sdk.embeddings.create(model=EMBEDDER, input=TEXTS)
     with pytest.raises(openai.RateLimitError, match="budget of 20 tokens"):
         sdk.embeddings.create(model=EMBEDDER, input="a")
+
+
+def test_the_manuals_examples(it, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(*examples("docs/embeddings.md", "python"), openai_client=it.server.sdk)
+    assert capsys.readouterr().out.startswith("384 ")
+    env = os.environ | {"GPUPOOL_URL": it.server.root, "GPUPOOL_API_KEY": it.server.key, "no_proxy": "*"}
+    ranked = subprocess.check_output(examples("docs/embeddings.md", "sh")[1], shell=True, env=env)
+    assert json.loads(ranked)["results"][0]["index"] == 1
+    drawing = examples("docs/images.md", "python")[0].replace("1024x768", "32x24")
+    run(drawing, openai_client=it.server.sdk)
+    assert Image.open("fox.png").size == (32, 24)

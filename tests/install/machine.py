@@ -1,4 +1,4 @@
-"""A machine that has no gpupool: an empty home outside the checkout, and only the programs that it is given."""
+"""A machine with no gpupool: an empty home outside the checkout, and only the programs that it is given."""
 
 import os
 import shutil

@@ -8,8 +8,8 @@ import re
 
 import pytest
 
-from tests.client.mock_openai import MockOpenAI
 from tests.end_to_end.pool import pool
+from tests.engines.servers.mock_backend import MODEL, MockBackend
 from tests.host.liveness import wait_until
 from tests.install.machine import ROOT, Machine
 
@@ -26,13 +26,13 @@ def test_the_line_installs_and_joins_and_update_brings_the_servers_code(it, tmp_
     machine = Machine(tmp_path / "Zoë's home", GPUPOOL_EXTRAS="none")
     line = it.command("invite", env={"HF_ENDPOINT": "http://127.0.0.1:1"}).stdout
     errors = (ROOT / "src" / "gpupool" / "errors.py").read_text()
-    with MockOpenAI() as backend:
-        llm = {"model_id": "a/b", "backend": "openai", "server_url": backend.url}
+    with MockBackend() as backend:
+        llm = {"model_id": MODEL, "backend": "openai", "server_url": backend.url}
         (machine.home / "config.yaml").write_text(json.dumps({"name": "friend", "engines": {"llm": llm}}))
         with machine.running(line, READY):
             wait_until(lambda: it.server.sdk.models.list().data)
             question = [{"role": "user", "content": "Hello"}]
-            reply = it.server.sdk.chat.completions.create(model="a/b", messages=question)
+            reply = it.server.sdk.chat.completions.create(model=MODEL, messages=question)
             assert reply.gpupool["route"] == ["friend"]
             assert not list(machine.temporary.glob("tmp*"))
             assert not (machine.packages / "torch").exists()
