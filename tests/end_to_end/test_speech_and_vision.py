@@ -14,6 +14,7 @@ from tests.end_to_end.launch import Program
 from tests.end_to_end.pool import pool
 from tests.engines.speech.sounds import FAREWELL, GREETING, WHISPER, record, say, silence
 from tests.engines.vision.drawings import SMOL_VLM, chat, encoded, sign
+from tests.manual.pages import examples, run
 
 BOTH = {
     "GPU_LLM_MODEL": "",
@@ -68,6 +69,16 @@ def test_a_phones_recording_is_transcribed_past_thirty_seconds(it):
 def test_a_browsers_recording_is_translated(it):
     file = "blob", record(say("Buenos días. Muchas gracias.", "es"), "webm", "libopus", 48_000)
     assert "thank" in it.server.sdk.audio.translations.create(file=file, model="whisper-1").text.lower()
+
+
+def test_the_manuals_examples(it, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "talk.m4a").write_bytes(record(say(FAREWELL), "ipod", "aac"))
+    run(examples("docs/speech.md", "python")[0], openai_client=it.server.sdk)
+    assert "listening" in capsys.readouterr().out
+    sign("Total: 42").save("receipt.jpg")
+    reply = run(examples("docs/vision.md", "python")[0], openai_client=it.server.sdk)["reply"]
+    assert "42" in reply.choices[0].message.content
 
 
 def test_corrupt_files_get_a_400(it):

@@ -4,6 +4,7 @@ import base64
 import csv
 import hashlib
 import io
+import os
 import shlex
 import time
 import zipfile
@@ -11,10 +12,12 @@ import zipfile
 import httpx2
 import pytest
 
+from gpupool.config.datadir import DataDir
 from gpupool.protocol.enrolment import InviteToken, Join
 from gpupool.protocol.join_lines import INSTALLER_PATHS, PACKAGE_PATH, JoinLines, shareable_mirrors
 from gpupool.server import package
 from gpupool.transport.dial import Remote
+from gpupool.worker.membership import accept_invite, member_settings
 from gpupool.worker.uplink import join
 from tests.install.machine import ROOT
 from tests.server.rig import server
@@ -82,3 +85,17 @@ def test_a_line_passes_mirrors_on_without_their_passwords(variable):
         *("sh", "-s", "--", "worker", "--server", "https://pool.example", "--join", SECRET, "--model", "a/b"),
     ]
     assert "--insecure" not in line.installing("linux") + line.installing("windows")
+
+
+async def test_a_machine_keeps_the_mirrors_that_it_joined_with_unless_it_names_others(tmp_path, monkeypatch):
+    data = DataDir(tmp_path / "lender")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        os, "environ", {"HF_ENDPOINT": "https://m.example", "PIP_INDEX_URL": "https://p.example"}
+    )
+    async with server(tmp_path) as rig:
+        invite = InviteToken.parse((await rig.http.post("/api/v1/invites")).json()["token"])
+        await accept_invite(invite, member_settings(None, data, server=rig.url), data)
+    monkeypatch.setattr(os, "environ", {"UV_INDEX_URL": "https://mine.example"})
+    member_settings(None, data)
+    assert os.environ == {"UV_INDEX_URL": "https://mine.example", "HF_ENDPOINT": "https://m.example"}

@@ -24,7 +24,7 @@ def it(tmp_path_factory):
 
 def test_the_line_installs_and_joins_and_update_brings_the_servers_code(it, tmp_path):
     machine = Machine(tmp_path / "Zoë's home", GPUPOOL_EXTRAS="none")
-    line = it.command("invite", env={"HF_ENDPOINT": "http://127.0.0.1:1"}).stdout
+    line = it.command("invite").stdout
     errors = (ROOT / "src" / "gpupool" / "errors.py").read_text()
     with MockBackend() as backend:
         llm = {"model_id": MODEL, "backend": "openai", "server_url": backend.url}

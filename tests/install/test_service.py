@@ -1,6 +1,5 @@
 """The worker as a service. The managers are stand-ins, and the unit's own command is run by hand."""
 
-import json
 import os
 import plistlib
 import shlex
@@ -44,7 +43,7 @@ def test_it_takes_over_keeps_its_settings_and_ends_for_good_when_revoked(tmp_pat
         return subprocess.run(command, check=True, **options).stdout
 
     with pool(tmp_path) as it:
-        worker = it.add_worker(env={"HF_ENDPOINT": "http://127.0.0.1:1"})
+        worker = it.add_worker()
         (worker.folder / "config.yaml").write_text("name: kept")
         printed = service("service", "install", "--model", MODEL, GPU_REGION="shed", HF_TOKEN="hf_secret")
         assert worker.process.wait(30) == 0
@@ -65,7 +64,6 @@ def test_it_takes_over_keeps_its_settings_and_ends_for_good_when_revoked(tmp_pat
                 assert started.wait(60) == 0
             finally:
                 started.kill()
-        assert json.loads((worker.data / "identity.json").read_text())["mirrors"]["HF_ENDPOINT"]
 
         assert "Removed its service" in service("leave")
         assert (calls()[-1], unit.exists()) == (f"systemctl --user disable --now {unit.name}", False)
