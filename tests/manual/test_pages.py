@@ -18,7 +18,8 @@ from tests.manual.pages import PAGES, ROOT, examples, prose, text
 GPUPOOL = typer.main.get_command(_build(COMMANDS))
 # What stands for the program, and then its arguments, up to a pipe, a comment or the end of a substitution.
 CALL = re.compile(
-    r"(?:(?:^|[ (/])gpupool|sh install\.sh|sh -s --|gpupool-(?:server|worker)) +([a-z][^|#)>&\n]*)", re.M
+    r"(?:(?<!--servers )(?<![\w-])gpupool|sh install\.sh|sh -s --|gpupool-(?:server|worker)) +([a-z][^|#)>&\n]*)",
+    re.M,
 )
 
 
