@@ -17,7 +17,6 @@ class Terms:
 class Outlook:
     room: int  # how many more such tasks could start now, or once an idle model has loaded
     reason: str | None = None  # why there is no room, in words
-    tokens_per_second: float | None = None  # of all the workers that could serve it, as far as measured
     hopeful: bool = False  # there is room, or there will be without anybody's help
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpupool.protocol.tasks import ChatPrompt, Message, TextPrompt
-from gpupool.server.dispatch.choice import eligible, has_room
+from gpupool.server.dispatch.choice import eligible, has_room, room
 from gpupool.server.dispatch.demand import Needs
 from gpupool.server.dispatch.machine import Machine
 from gpupool.server.dispatch.pool import SHORTLIST, Pool
@@ -51,6 +51,30 @@ def test_a_large_pool_is_not_searched_and_its_nearest_worker_is_still_found():
     found = pool.shortlist(Needs("m", region="europe-west"), lambda offer: not examined.append(offer))
     assert "near" in [offer.worker.worker for offer in found]
     assert len(examined) <= 2 * SHORTLIST
+
+
+@given(NEEDS, st.lists(st.tuples(st.sampled_from("abcdef"), OFFERS, st.integers(0, 9)), max_size=20))
+def test_a_sample_of_each_sort_answers_for_the_whole_pool(needs, reports):
+    pool, needs = Pool(patience=2), needs._replace(fingerprint=None)
+    for name, each, sequences in reports:
+        pool.hear(replace(each.worker, worker=name))
+        for offer in pool.machines[name].offers.values():
+            offer.count("live", 1, sequences)
+        pool.rerank(pool.machines[name])
+    everyone = [offer for offer in pool.offers() if eligible(needs, offer)]
+    assert pool.sorts.room(needs) == sum(room(offer, needs.lane) for offer in everyone)
+    samples = [offer for offer in pool.sorts.samples() if eligible(needs, offer)]
+    assert {(each.ready, each.context) for each in samples} == {
+        (each.ready, each.context) for each in everyone
+    }
+
+
+def test_workers_that_are_alike_make_one_sort():
+    pool = Pool(patience=2)
+    for number in range(500):
+        pool.hear(presence(f"worker {number}", online=number > 9))
+    assert len(list(pool.sorts.samples())) == 2
+    assert pool.sorts.room(Needs("m", lane="job")) == 490 * 8
 
 
 def chat(*texts):

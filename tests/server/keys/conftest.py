@@ -54,7 +54,7 @@ class CuedDispatcher:
         self.runs = []
         self.open = 0
         offers = [SimpleNamespace(model=model) for model in MODELS]
-        self.pool = SimpleNamespace(offers=lambda: offers, catalogue=Catalogue(()))
+        self.pool = SimpleNamespace(sorts=SimpleNamespace(samples=lambda: offers), catalogue=Catalogue(()))
 
     async def models(self, caller):
         return [ModelCard(name, 0, 99) for model in MODELS for name in model.names]

@@ -76,6 +76,14 @@ def has_room(offer: Offer, lane: Lane) -> bool:
     return seats is None or seats > 0
 
 
+def room(offer: Offer, lane: Lane) -> int:
+    """How many more tasks of one sequence could start, now or once its model has loaded."""
+    if offer.machine.rest or not (offer.ready or not (offer.is_head or offer.model.state == "failed")):
+        return 0
+    free, seats = engine_room(offer, lane), free_seats(offer.machine, lane)
+    return max(free if seats is None else min(free, seats), 0)
+
+
 def must_preempt(offer: Offer) -> bool:
     """Whether the room that it has for a live request is still held by a batch line."""
     seats = free_seats(offer.machine, "batch")

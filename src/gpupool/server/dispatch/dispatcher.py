@@ -17,10 +17,9 @@ from gpupool.server.bus import CATALOGUE, POOL, Bus, BusMessage, Catalogue, Pres
 from gpupool.server.dispatch import choice, names
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.pool import Pool
-from gpupool.server.dispatch.prospect import room
+from gpupool.server.dispatch.prospect import Prospect, busy
 from gpupool.server.dispatch.regions import round_trip
 from gpupool.server.dispatch.seating import Seating
-from gpupool.server.dispatch.speed import slowdown
 from gpupool.server.dispatch.stream import Stream
 from gpupool.server.dispatch.tally import Course, Tally
 from gpupool.server.terms import LIVE, Outlook, Terms
@@ -99,7 +98,7 @@ class Dispatcher:
     def ready(self) -> bool:
         """Whether some model could answer now."""
         return not self.stopping and any(
-            offer.ready and offer.machine.lending for offer in self.pool.offers()
+            offer.ready and offer.machine.lending for offer in self.pool.sorts.samples()
         )
 
     async def models(self, caller: Caller) -> Sequence[ModelCard]:
@@ -110,28 +109,24 @@ class Dispatcher:
         """Raises `TaskError` for a model that the pool does not have."""
         needs = Needs.of(model, caller, terms)
         needs = needs._replace(type=names.type_of(self.pool, needs))
-        expected = self.seating.prospect(needs)
+        offers = [offer for offer in self.pool.sorts.samples() if choice.eligible(needs, offer)]
+        serving = next((offer for offer in offers if offer.ready and not offer.machine.rest), None)
+        expected = Prospect(busy(serving.model.names[0]), True) if serving else self.seating.prospect(needs)
         if expected.failure.code == "model_not_found":
             raise TaskError("model_not_found", expected.failure.message, "model")
         if self.stopping or not expected.hopeful:
             return Outlook(0, (_STOPPING if self.stopping else expected.failure).message)
-        offers = [offer for offer in self.pool.serving(needs.model) if choice.eligible(needs, offer)]
-        rivals = [
-            claim.demand.needs for claim in self.seating.queue if claim.demand.needs.model == needs.model
-        ]
         # A model that nobody offers yet is loaded only once a task waits for it.
-        seats = room(needs, offers) if any(offer.ready or not offer.is_head for offer in offers) else 1
-        kin = [rival._replace(type=needs.type) for rival in rivals]
-        free = max(seats - kin.count(needs), 0)
+        offered = any(offer.ready or not offer.is_head for offer in offers)
+        seats = self.pool.sorts.room(needs) if offered else 1
+        waiting = self.seating.queue.needs
+        rivals = [each for each in waiting if each.model == needs.model]
+        kin = sum(waiting[each] for each in rivals if each._replace(type=needs.type) == needs)
+        free = max(seats - kin, 0)
         # Freed seats go to the queue, so while live requests wait, a job gets one only by waiting too.
-        if needs not in kin and any(rival.lane == "live" for rival in rivals):
+        if not kin and any(rival.lane == "live" for rival in rivals):
             free = max(free, 1)
-        speed = sum(
-            offer.max_batch / slowdown(offer.max_batch) / offer.speed.decode
-            for offer in offers
-            if offer.speed.decode
-        )
-        return Outlook(free, None if free else expected.failure.message, speed or None, hopeful=True)
+        return Outlook(free, None if free else expected.failure.message, hopeful=True)
 
     def changed(self) -> Coroutine[Any, Any, object]:
         """Waits for the pool or its room to change, counting from this call rather than from the await."""

@@ -19,13 +19,14 @@ _LONGEST_QUOTE = 200  # characters of a client's text that an error repeats
 def look_up(pool: Pool, needs: Needs) -> tuple[list[Offer], ModelView | None]:
     """The model's offers and its entry in the catalogue, as far as the key may use them."""
     offers = [offer for offer in pool.serving(needs.model) if choice.permitted(needs, offer)]
-    listed = pool.listed.get(needs.model)
-    return offers, listed if listed and _permitted(needs, listed) else None
+    return offers, _listed(pool, needs)
 
 
 def type_of(pool: Pool, needs: Needs) -> ModelType:
     """Of the model that is named. `needs.type` if there is none."""
-    return next(iter(_types(needs, *look_up(pool, needs))), needs.type)
+    offers = [each for each in pool.sorts.samples() if needs.model in each.names]
+    permitted = [each for each in offers if choice.permitted(needs, each)]
+    return next(iter(_types(needs, permitted, _listed(pool, needs))), needs.type)
 
 
 def wrong_type(needs: Needs, offers: Collection[Offer], listed: ModelView | None) -> Failed | None:
@@ -39,7 +40,7 @@ def wrong_type(needs: Needs, offers: Collection[Offer], listed: ModelView | None
 
 
 def unknown_model(pool: Pool, needs: Needs) -> Failed:
-    models: list[ModelStatus | ModelView] = [offer.model for offer in pool.offers()]
+    models: list[ModelStatus | ModelView] = [offer.model for offer in pool.sorts.samples()]
     models += pool.catalogue.models
     names = {name for model in models if _permitted(needs, model) for name in model.names}
     known = ", ".join(sorted(names)) or "none"
@@ -49,7 +50,8 @@ def unknown_model(pool: Pool, needs: Needs) -> Failed:
 
 def only_model(pool: Pool, needs: Needs) -> str:
     """For a request that names none. Raises `TaskError` unless exactly one serves its type."""
-    offers = [each for each in pool.offers() if choice.trusted(needs, each) and each.model.state != "failed"]
+    offers = [each for each in pool.sorts.samples() if each.model.state != "failed"]
+    offers = [each for each in offers if choice.trusted(needs, each)]
     listed = [
         each for each in pool.catalogue.models if each.added_at or needs.guests or not each.needs_guests
     ]
@@ -74,7 +76,7 @@ def cards(pool: Pool, needs: Needs) -> list[ModelCard]:
 
 
 def _cards(pool: Pool, needs: Needs) -> Iterator[ModelCard]:
-    for offer in pool.offers():
+    for offer in pool.sorts.samples():
         context = offer.context or offer.model.context
         if context is not None and offer.model.state != "failed" and (offer.ready or not offer.is_head):
             for name in offer.model.names:
@@ -84,6 +86,11 @@ def _cards(pool: Pool, needs: Needs) -> Iterator[ModelCard]:
         usable = model.state != "unavailable" and (needs.guests or not model.needs_guests)
         if usable and model.added_at and _permitted(needs, model):
             yield from (ModelCard(name, int(model.added_at), model.context) for name in model.names)
+
+
+def _listed(pool: Pool, needs: Needs) -> ModelView | None:
+    listed = pool.listed.get(needs.model)
+    return listed if listed and _permitted(needs, listed) else None
 
 
 def _types(needs: Needs, offers: Collection[Offer], listed: ModelView | None) -> list[ModelType]:

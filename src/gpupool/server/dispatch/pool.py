@@ -13,6 +13,7 @@ from gpupool.server.dispatch.choice import has_room, rank
 from gpupool.server.dispatch.demand import Needs
 from gpupool.server.dispatch.machine import Machine, Offer
 from gpupool.server.dispatch.regions import nearest_first
+from gpupool.server.dispatch.sorts import Sorts
 
 SHORTLIST = 8  # offers taken from the head of each ranking
 
@@ -24,6 +25,7 @@ class Pool:
     def __init__(self, patience: int) -> None:
         """A worker that is not announced for `patience` beats goes offline."""
         self.machines: dict[str, Machine] = {}  # by worker id
+        self.sorts = Sorts()
         self.catalogue = Catalogue(())
         self.listed: dict[str, ModelView] = {}  # the catalogue's models, by each casefolded name
         self._rings: dict[tuple[str, str], RingView] = {}  # by their heads' workers and casefolded models
@@ -60,6 +62,7 @@ class Pool:
 
     def rerank(self, machine: Machine) -> None:
         """Call it after any change to the machine or its offers."""
+        self.sorts.count(machine)
         for group, entry in self._entries.pop(machine, ()):
             ranking = self._rankings[group]
             del ranking[bisect_left(ranking, entry[:2])]
@@ -127,6 +130,7 @@ class Pool:
             key = machine.worker.worker, offer.model.model.casefold()
             offer.ring = self._rings.get(key) if offer.is_head else None
             offer.epoch += offer.ring_epoch != before
+        self.sorts.file(machine)
         self.rerank(machine)
 
     def _unlist(self, machine: Machine) -> None:

@@ -1,6 +1,6 @@
 """What a task can expect when no worker has room for it, and why: pure functions of the pool's snapshot."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gpupool.protocol.events import Failed, TaskError
@@ -71,7 +71,7 @@ def prospect(needs: Needs, offers: Collection[Offer], patience: float) -> Prospe
         idle = None  # it would be ready no sooner
     downloads = [offer.model.download for offer in usable if offer.model.download]
     if any(offer.ready for offer in usable):
-        failure = Failed("overloaded", f"Every machine that serves {name} is busy. Try again.")
+        failure = busy(name)
     elif len(downloads) == len(usable):
         done = max(download.percent for download in downloads)
         failure = Failed("unavailable", f"{name} is still downloading ({done}% done). Try again.")
@@ -80,15 +80,8 @@ def prospect(needs: Needs, offers: Collection[Offer], patience: float) -> Prospe
     return Prospect(failure, hopeful=True, load=idle)
 
 
-def room(needs: Needs, offers: Iterable[Offer]) -> int:
-    """How many more tasks of one sequence could start, now or once their model has loaded."""
-    total = 0
-    for offer in offers:
-        usable = offer.ready or not (offer.is_head or offer.model.state == "failed")
-        if usable and choice.eligible(needs, offer) and not offer.machine.rest:
-            free, seats = choice.engine_room(offer, needs.lane), choice.free_seats(offer.machine, needs.lane)
-            total += max(free if seats is None else min(free, seats), 0)
-    return total
+def busy(name: str) -> Failed:
+    return Failed("overloaded", f"Every machine that serves {name} is busy. Try again.")
 
 
 def _usable(needs: Needs, offers: Collection[Offer], name: str, patience: float) -> list[Offer]:

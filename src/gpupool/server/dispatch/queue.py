@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar, get_args
 
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.lanes import Lane
-from gpupool.server.dispatch.demand import Demand
+from gpupool.server.dispatch.demand import Demand, Needs
 
 MAX_WAITING = 2048  # in each lane
 KEY_SHARE = 512  # of them
@@ -54,6 +54,7 @@ class FairQueue(Generic[W]):
 
     def __init__(self) -> None:
         self._lines: dict[Lane, _Line[W]] = {lane: _Line() for lane in LANES}
+        self.needs: Counter[Needs] = Counter()  # of those that wait
 
     def __iter__(self) -> Iterator[W]:
         for lane in self.lanes():
@@ -87,6 +88,7 @@ class FairQueue(Generic[W]):
             insort(line.keys.setdefault(demand.key, {}).setdefault(demand.user, []), waiter, key=_urgency)
         line.counts[demand.key] += 1
         line.size += 1
+        self.needs[demand.needs] += 1
 
     def serve(self, waiter: W) -> None:
         """Remove one that got a seat, which spends its lane's, its key's and its user's turn."""
@@ -116,6 +118,9 @@ class FairQueue(Generic[W]):
         line.counts[demand.key] -= 1
         if not line.counts[demand.key]:
             del line.counts[demand.key]
+        self.needs[demand.needs] -= 1
+        if not self.needs[demand.needs]:
+            del self.needs[demand.needs]
         line.size -= 1
         if not line.size:
             line.passed_over = 0

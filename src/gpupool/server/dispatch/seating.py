@@ -170,7 +170,9 @@ class Seating:
 
     def _seat_next(self, offers: list[Offer]) -> bool:
         for lane in self.queue.lanes():
-            if free := [offer for offer in offers if choice.has_room(offer, lane)]:
+            wants = [needs for needs in self.queue.needs if needs.lane == lane]
+            roomy = (offer for offer in offers if choice.has_room(offer, lane))
+            if free := [offer for offer in roomy if any(choice.eligible(needs, offer) for needs in wants)]:
                 for claim in self.queue.waiting(lane):
                     if any(map(claim.suits, free)) and (attempt := self._start(claim)):
                         self.queue.serve(claim)

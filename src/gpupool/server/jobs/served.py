@@ -67,7 +67,7 @@ class ServedModels:
     def _offered(self, *, guests: bool = True, added: bool = True) -> dict[str, _Served]:
         """Each id and alias, with the model that it stands for."""
         pool = self._dispatcher.pool
-        online = (offer for offer in pool.offers() if offer.worker.online)
+        online = (offer for offer in pool.sorts.samples() if offer.worker.online)
         held = (offer.model for offer in online if guests or not offer.guest)
         models: list[ModelStatus | ModelView] = [
             *(model for model in held if not model.assigned and (model.state != "failed" or model.info)),

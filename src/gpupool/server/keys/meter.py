@@ -69,7 +69,8 @@ class Meter:
             return True
         pool = self._dispatcher.pool
         added = (each.names for each in pool.catalogue.models if each.added_at)  # even if no worker holds it
-        return permits(caller.models, model, chain(added, (offer.model.names for offer in pool.offers())))
+        offered = (offer.model.names for offer in pool.sorts.samples())
+        return permits(caller.models, model, chain(added, offered))
 
     async def admit(self, caller: Caller, model: str | None) -> None:
         """Charges one request for work that runs later or elsewhere, or raises `TaskError`."""
