@@ -16,6 +16,7 @@ CONTEXT = 512
 TOKENS = 48
 MESSAGES = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
 RELAYED = {"GPU_PEER_ENABLED": "false"}
+JSON_LOG = {"GPU_LOG_FORMAT": "json"}
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +40,9 @@ def engine():
 @pytest.fixture(scope="module")
 def split(tmp_path_factory, engine):
     """The pool, and what `model add` printed. Each test leaves it fit for those after it."""
-    with pool(tmp_path_factory.mktemp("split"), resume_wait=300, load_wait=300) as it:
-        for worker in [it.lend("a", CAP), *(it.lend(name, CAP, engine=engine) for name in "bc")]:
+    with pool(tmp_path_factory.mktemp("split"), "--log-format", "json", resume_wait=300, load_wait=300) as it:
+        engines = {"a": False, "b": engine, "c": engine}
+        for worker in [it.lend(name, CAP, env=JSON_LOG, engine=each) for name, each in engines.items()]:
             worker.wait_ready()
         added = it.command("model", "add", MODEL, "--alias", "smol", "--context", CONTEXT, "--json")
         assert added.returncode == 0, added.stderr
@@ -87,6 +89,28 @@ def test_three_workers_each_fetch_their_own_layers_and_give_one_machines_tokens(
     assert " > ".join(
         f"{p['worker']} {p['layers']['start']}:{p['layers']['end']}" for p in plan["parts"]
     ) in (it.command("status").stdout)
+
+
+def test_a_requests_id_is_in_the_json_log_of_the_server_and_of_every_stage(split):
+    def about_it(program):
+        lines = map(json.loads, program.stderr.splitlines())
+        return [line for line in lines if line.get("request_id") == "follow-me"]
+
+    it, plan = split
+    it.server.sdk.chat.completions.create(
+        model="smol", messages=MESSAGES, max_tokens=2, extra_headers={"X-Request-Id": "follow-me"}
+    )
+    it.server.wait_for(lambda: len(about_it(it.server)) == 3)
+    head, *stages = plan["parts"]
+    assert about_it(it.server)[0]["route"] == [part["worker"] for part in plan["parts"]]
+    assert [line["message"] for line in about_it(it.named(head["worker"]))] == [
+        "worker.started",
+        "worker.ended",
+    ]
+    for part in stages:
+        [line] = about_it(it.named(part["worker"]))
+        assert (line["message"], line["layers"]) == ("stage.started", [*part["layers"].values()])
+    assert not any("lighthouse" in each.stderr for each in (it.server, *it.workers))
 
 
 @pytest.mark.parametrize("index", range(3), ids=["first", "middle", "last"])
