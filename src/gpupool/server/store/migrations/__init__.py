@@ -20,21 +20,30 @@ def alembic_config() -> Config:
     return config
 
 
+def revisions() -> set[str]:
+    """Those that this release knows."""
+    return {script.revision for script in ScriptDirectory.from_config(alembic_config()).walk_revisions()}
+
+
+def applied(connection: Connection) -> set[str]:
+    """The database's latest revision, if it has any."""
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    return set(context.get_current_heads())
+
+
 def obstacle(connection: Connection) -> str | None:
     """Why this release must leave the database alone, and what to do about it. It only reads."""
-    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-    found = set(context.get_current_heads())
-    known = {script.revision for script in ScriptDirectory.from_config(alembic_config()).walk_revisions()}
-    if found - known:
+    found = applied(connection)
+    if found - revisions():
         return "a newer release of gpupool wrote it. Upgrade gpupool"
     if not found and inspect(connection).get_table_names():
         return "it holds another program's tables. Name an empty database with --database-url"
     return None
 
 
-def upgrade(connection: Connection) -> None:
+def upgrade(connection: Connection, revision: str = "head") -> None:
     """Runs in the connection's transaction, so either every revision applies or none does."""
     config = alembic_config()
     config.attributes["connection"] = connection
     with _one_at_a_time:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
