@@ -5,6 +5,7 @@ import sys
 # Each is a module here, which holds a function or a `typer.Typer` of the same name.
 COMMANDS = (
     *("up", "server", "invite", "revoke", "status", "model", "plan", "usage", "key"),  # the admin's
+    *("backup", "restore", "copy_database"),
     *("worker", "pause", "resume", "leave", "config", "service", "update", "doctor"),  # a lender's
     *("chat", "bench", "job", "batch", "transcribe"),  # a user's
 )

@@ -10,6 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from gpupool.api.auth import AdminCaller
 from gpupool.protocol.events import TaskError
+from gpupool.server.bus import Bus
 from gpupool.server.dispatch import Dispatcher
 from gpupool.server.dispatch.queue import LANES
 from gpupool.server.dispatch.routes import Backlog
@@ -18,7 +19,7 @@ _DATABASE_SECONDS = 2.0  # a scrape is needed most when the database hangs
 
 
 class Metrics:
-    def __init__(self, dispatcher: Dispatcher, backlog: Callable[[], Awaitable[Backlog]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, bus: Bus, backlog: Callable[[], Awaitable[Backlog]]) -> None:
         self._dispatcher = dispatcher
         self._backlog = backlog
         self._registry = registry = dispatcher.tally.registry
@@ -37,7 +38,10 @@ class Metrics:
         self._waiting = gauge("tasks_waiting", "This server's tasks that wait for a worker.", "lane")
         self._queued = gauge("jobs_queued", "The pool's jobs and batch lines that have not started.", "lane")
         self._database_up = gauge("database_up", "1 if the database answered this scrape.")
-        self._draining = gauge("draining", "1 once the server has been told to stop.")
+        gauge("bus_up", "1 while the server reaches its bus.").set_function(lambda: bus.connected)
+        gauge("draining", "1 once the server has been told to stop.").set_function(
+            lambda: dispatcher.stopping
+        )
 
     def count_request(self, handler: str, status: int) -> None:
         self._requests.labels(handler, status).inc()
@@ -53,7 +57,6 @@ class Metrics:
         _show(self._engines, Counts(each.model.names[0] for each in ready), known)
         _show(self._running, Counts(lane for each in machines for lane in each.tasks.elements()), LANES)
         _show(self._waiting, Counts(claim.demand.needs.lane for claim in queue), LANES)
-        self._draining.set(self._dispatcher.stopping)
         return generate_latest(self._registry)
 
     async def _read_backlog(self) -> None:

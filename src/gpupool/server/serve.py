@@ -25,11 +25,9 @@ from gpupool.server.models.election import Election
 from gpupool.server.routes import readiness_routes
 from gpupool.server.sessions import session_routes
 from gpupool.server.site import Site
-from gpupool.server.store.database import open_database, sqlite_url
+from gpupool.server.store.database import open_database
+from gpupool.server.store.place import FILES_FOLDER, note_database, own_url
 from gpupool.transport.pieces import PIECE_BYTES
-
-DATABASE_FILE = "gpupool.db"
-FILES_FOLDER = "files"
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,8 @@ async def serve(
     limits, admin_key = Limits(), data.admin_key()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        db = await enter(open_database(database_url or sqlite_url(data.path / DATABASE_FILE)))
+        db = await enter(open_database(database_url or own_url(data)))
+        note_database(data, db.engine.url)
         dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key, bus), Enrolment(db, bus)
         meter = Meter(dispatcher, keys, db)
         jobs = Jobs(db, meter, dispatcher, limits, retention_days, timing)
@@ -76,13 +75,13 @@ async def serve(
         election = Election(db, bus, timing) if db.shared and not isinstance(bus, LocalBus) else None
         reconciler = Reconciler(registry, bus, timing, election.tenure if election else lambda: 0)
 
-        metrics = Metrics(dispatcher, jobs.backlog)
+        metrics = Metrics(dispatcher, bus, jobs.backlog)
         traffic = Traffic(metrics.count_request)
         app = create_app(meter, limits, traffic=traffic)
         app.add_middleware(FolderDoor, registry=registry, enrolment=enrolment)
         app.add_middleware(PackageDoor, enrolment=enrolment)
         for router in (
-            readiness_routes(dispatcher),
+            readiness_routes(dispatcher, bus),
             metrics_routes(metrics),
             pool_routes(dispatcher, enrolment.workers, jobs.backlog),
             door_routes(enrolment, bus, timing, lambda: dispatcher.stopping),

@@ -9,7 +9,8 @@ import openai
 import pytest
 
 from gpupool.protocol.frames import Submit
-from gpupool.server.serve import FILES_FOLDER, serve
+from gpupool.server.serve import serve
+from gpupool.server.store.place import FILES_FOLDER
 from tests.server.jobs.calls import JOBS, STALL, control, counted, eventually, new_key, refusal
 from tests.server.rig import MODEL, pool, server, until
 
@@ -253,6 +254,22 @@ async def test_retention_erases_ended_batches_and_the_files_that_none_reads(tmp_
         await until(lambda: blobs(rig) == [running.input_file_id])
         assert [batch.id for batch in (await sdk_of(rig).batches.list()).data] == [running.id]
         assert [file.id for file in (await sdk_of(rig).files.list()).data] == [running.input_file_id]
+
+
+async def test_retention_erases_old_blobs_that_belong_to_nothing(tmp_path, monkeypatch):
+    async with pool(tmp_path) as rig:
+        batch = await start(rig, [STALL])
+    rewritten = f"file-{batch.id.removeprefix('batch_')}-output-1"
+    folder = tmp_path / "server" / FILES_FOLDER
+    for name in (batch.input_file_id, rewritten, "notes.txt", "file-orphan"):
+        (folder / name).touch()
+        os.utime(folder / name, (0, 0))
+    (folder / "file-uploading").touch()
+    monkeypatch.setattr("tests.server.rig.serve", partial(serve, retention_days=1))
+    async with server(tmp_path) as rig:
+        await until(lambda: "file-orphan" not in blobs(rig))
+        await rig.http.get("/v1/files")
+    assert blobs(rig) == sorted([batch.input_file_id, rewritten, "notes.txt", "file-uploading"])
 
 
 async def test_a_key_whose_results_fill_its_room_starts_no_more_until_it_deletes_some(tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ from sqlalchemy import event
 from gpupool.protocol.frames import Submit
 from gpupool.server.jobs import ledger
 from gpupool.server.jobs.tables import jobs
-from gpupool.server.serve import DATABASE_FILE, serve
+from gpupool.server.serve import serve
+from gpupool.server.store.place import DATABASE_FILE
 from tests.server.jobs.calls import (
     JOBS,
     STALL,

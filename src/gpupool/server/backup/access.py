@@ -10,13 +10,13 @@ from sqlalchemy.exc import DBAPIError
 
 from gpupool.server.backup.archive import BackupError
 from gpupool.server.store import migrations, sqlite
-from gpupool.server.store.database import PATIENCE, cause_of, engine_for, name_of
+from gpupool.server.store.database import cause_of, engine_for, name_of
 
 
 @contextmanager
 def opened(url: str | URL) -> Iterator[Engine]:
     """Neither migrates it, nor changes its settings."""
-    engine = engine_for(url, PATIENCE)
+    engine = engine_for(url)
     try:
         yield engine
     except (DBAPIError, sqlite3.Error) as error:

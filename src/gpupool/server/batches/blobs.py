@@ -48,6 +48,9 @@ class Blobs(Protocol):
 
     def remove(self, name: str) -> None: ...
 
+    def written_before(self, cutoff: float) -> list[str]:
+        """The names of those that are whole."""
+
     def remove_drafts(self, cutoff: float) -> None:
         """Those that a killed server left. One that is newer may be another server's."""
 
@@ -92,12 +95,20 @@ class FolderBlobs:
         with disk_errors():
             self.path(name).unlink(missing_ok=True)
 
+    def written_before(self, cutoff: float) -> list[str]:
+        with disk_errors():
+            return [each.name for each in self._older("file-*", cutoff)]
+
     def remove_drafts(self, cutoff: float) -> None:
         with disk_errors():
-            for draft in self._folder.glob(f"*{_UNFINISHED}"):
-                with suppress(FileNotFoundError):
-                    if draft.stat().st_mtime < cutoff:
-                        draft.unlink()
+            for draft in self._older(f"*{_UNFINISHED}", cutoff):
+                draft.unlink(missing_ok=True)
+
+    def _older(self, pattern: str, cutoff: float) -> Iterator[Path]:
+        for path in self._folder.glob(pattern):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < cutoff:
+                    yield path
 
 
 def _sync_folder(folder: Path) -> None:

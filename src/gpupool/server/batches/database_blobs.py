@@ -103,6 +103,10 @@ class DatabaseBlobs:
     def remove(self, name: str) -> None:
         self._erase(blob_parts.c.name == name)
 
+    def written_before(self, cutoff: float) -> list[str]:
+        query = select(blob_parts.c.name).filter_by(start=0).where(blob_parts.c.written_at < cutoff)
+        return self._db.transact(lambda connection: list(connection.scalars(query)))
+
     def remove_drafts(self, cutoff: float) -> None:
         named = select(files.c.id).filter_by(id=blob_parts.c.name).exists()
         self._erase(blob_parts.c.written_at < cutoff, ~named)

@@ -20,9 +20,11 @@ from gpupool.server.batches.lines import split
 from gpupool.server.batches.tables import batches, files
 from gpupool.server.jobs.ledger import OPEN
 from gpupool.server.jobs.owned import Owned, Record
+from gpupool.server.jobs.retention import unless_overtaken
 from gpupool.server.jobs.tables import jobs, queues
 from gpupool.server.store.database import Database
 from gpupool.server.store.locks import exclusive
+from gpupool.server.store.slices import slices
 
 FILES = Owned(files, "file")
 
@@ -92,7 +94,14 @@ class Files:
         in_use = in_batch | _open_jobs(files.c.key_id, files.c.id).exists()
         query = select(files.c.key_id, files.c.id).where(files.c.created_at < cutoff, ~in_use)
         for key_id, file_id in await self._db.read(lambda connection: connection.execute(query).all()):
-            await self.remove(key_id, file_id)
+            with unless_overtaken():
+                await self.remove(key_id, file_id)
+
+    async def remove_orphans(self, cutoff: float) -> None:
+        """Blobs that no row names, as a server leaves that dies between the two."""
+        for names in slices(await asyncio.to_thread(self._blobs.written_before, cutoff)):
+            for name in await self._db.read(partial(_orphans, names)):
+                await asyncio.to_thread(self._blobs.remove, name)
 
     def _keep(self, source: IO[bytes], name: str, purpose: str) -> int:
         if purpose == "batch":
@@ -116,6 +125,18 @@ def check_stored(connection: Connection, key_id: str, limits: Limits) -> None:
     if stored and stored > limits.max_stored_bytes:
         excess = limits.excess("max_stored_bytes", "The size of this key's files in bytes")
         raise TaskError("forbidden", f"{excess} Deleting files makes room.")
+
+
+def results_prefix(batch_id: str) -> str:
+    """How the ids of a batch's files of results begin."""
+    return f"file-{batch_id.removeprefix('batch_')}-"
+
+
+def _orphans(names: list[str], connection: Connection) -> list[str]:
+    """An open batch may be writing its results again this moment, under the name of an old blob."""
+    awaited = tuple(map(results_prefix, connection.scalars(select(batches.c.id).filter_by(ended_at=None))))
+    named = set(connection.scalars(select(files.c.id).where(files.c.id.in_(names))))
+    return [name for name in names if name not in named and not name.startswith(awaited)]
 
 
 def _forget(key_id: str, file_id: str, connection: Connection) -> None:

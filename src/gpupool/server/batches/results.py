@@ -16,7 +16,7 @@ from gpupool.protocol.batches import LineResponse, ResultLine
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.jobs import JobError
 from gpupool.server.batches.blobs import Blobs
-from gpupool.server.batches.files import enter
+from gpupool.server.batches.files import enter, results_prefix
 from gpupool.server.batches.tables import batches, files
 from gpupool.server.jobs.owned import Record
 from gpupool.server.jobs.tables import jobs, queues
@@ -78,7 +78,7 @@ class Finisher:
                     await wake.wait()
 
     async def _finish(self, batch: Record) -> None:
-        names = {role: f"file-{batch.id.removeprefix('batch_')}-{role}-{batch.edition}" for role in _FILES}
+        names = {role: f"{results_prefix(batch.id)}{role}-{batch.edition}" for role in _FILES}
         loop = asyncio.get_running_loop()
 
         def write_out(role: str) -> int:

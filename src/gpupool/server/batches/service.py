@@ -35,7 +35,7 @@ from gpupool.server.jobs import Jobs, forecast, ledger
 from gpupool.server.jobs.idempotency import Once
 from gpupool.server.jobs.ledger import Queue
 from gpupool.server.jobs.owned import Owned, Record
-from gpupool.server.jobs.retention import expiring
+from gpupool.server.jobs.retention import expiring, unless_overtaken
 from gpupool.server.jobs.tables import jobs
 
 _BATCHES = Owned(batches, "batch")
@@ -240,8 +240,10 @@ class Batches:
     async def _expire(self, cutoff: float) -> None:
         query = select(*batches.c["key_id", "id"]).where(batches.c.ended_at < cutoff)
         for key_id, batch_id in await self._db.read(lambda connection: connection.execute(query).all()):
-            await self.remove(key_id, batch_id)
+            with unless_overtaken():
+                await self.remove(key_id, batch_id)
         await self.files.expire(cutoff)
+        await self.files.remove_orphans(cutoff)
 
 
 def _queue(row: Record) -> Queue:

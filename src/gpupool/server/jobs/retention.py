@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from sqlalchemy import ColumnElement, Connection, Executable, Table, delete, select
@@ -26,6 +27,16 @@ async def expiring(days: float | None, expire: Callable[[float], Awaitable[None]
         except TaskError as error:
             log.warning("Old jobs and files stay until the next sweep. %s", error)
         await asyncio.sleep(min(max(days * _DAY, 1), _LONGEST_PAUSE))
+
+
+@contextmanager
+def unless_overtaken() -> Iterator[None]:
+    """A sweep passes over what a client or another server has just deleted, or put to use again."""
+    try:
+        yield
+    except TaskError as error:
+        if error.failure.code not in ("not_found", "conflict"):
+            raise
 
 
 async def erase_where(db: Database, table: Table, *where: ColumnElement[bool]) -> None:

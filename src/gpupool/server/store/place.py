@@ -1,11 +1,14 @@
 """Where a server keeps its state: in its data folder, unless it is given another database."""
 
+import logging
 from pathlib import Path
 
 from sqlalchemy import URL
 
 from gpupool.config.datadir import DataDir
 from gpupool.server.store.database import DatabaseError, name_of, parse_url, sqlite_url
+
+log = logging.getLogger(__name__)
 
 DATABASE_FILE = "gpupool.db"
 FILES_FOLDER = "files"
@@ -19,6 +22,8 @@ def own_url(data: DataDir) -> URL:
 
 def note_database(data: DataDir, url: URL) -> None:
     if url == own_url(data):
+        if elsewhere := data.read(_NOTE):
+            log.warning("This server last ran on %s. With no --database-url, it now uses SQLite", elsewhere)
         data.remove(_NOTE)
     else:
         data.write(_NOTE, name_of(url))
