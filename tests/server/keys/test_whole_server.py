@@ -20,6 +20,7 @@ from gpupool.protocol.timing import Timing
 from gpupool.server import serve
 from gpupool.server.bus import LocalBus
 from gpupool.server.site import open_site
+from gpupool.server.store.place import DATABASE_FILE
 from tests.api.wire import chunks
 from tests.end_to_end.launch import Server
 from tests.end_to_end.pool import MODEL, pool
@@ -31,7 +32,9 @@ FOR_CLIENTS = ("/v1/", "/api/v1/jobs", "/api/v1/batches")  # any other route mus
 
 async def test_every_route_refuses_no_key_and_each_wrong_kind(tmp_path, monkeypatch):
     apps = []
-    monkeypatch.setattr(serve, "create_app", lambda *parts: apps.append(create_app(*parts)) or apps[0])
+    monkeypatch.setattr(
+        serve, "create_app", lambda *parts, **more: apps.append(create_app(*parts, **more)) or apps[0]
+    )
     data = DataDir(tmp_path)
     with open_site(data) as site:
         async with (
@@ -81,9 +84,7 @@ async def test_fifty_streams_run_while_the_database_is_locked_and_all_are_counte
         key = it.server.admin.post("/api/v1/keys", json=limits).json()
         options = {"base_url": it.server.url, "headers": {"X-API-Key": key["key"]}, "timeout": 120}
         async with httpx2.AsyncClient(**options, trust_env=False) as http:
-            with locked(
-                it.server.data / serve.DATABASE_FILE
-            ):  # until every stream has ended, and 2 s at least
+            with locked(it.server.data / DATABASE_FILE):  # until every stream has ended, and 2 s at least
                 streams = (http.post("completions", json=body) for _ in range(50))
                 *replies, _ = await asyncio.gather(*streams, asyncio.sleep(2))
                 assert worker.view["status"] == "online"
@@ -125,7 +126,7 @@ def test_two_keys_share_no_cached_prefix(tmp_path, smol):
 
 
 def test_a_server_with_a_damaged_database_says_so_in_one_line(tmp_path):
-    database = tmp_path / "data" / serve.DATABASE_FILE
+    database = tmp_path / "data" / DATABASE_FILE
     database.parent.mkdir()
     database.write_bytes(b"not a database" * 100)
     assert "damaged" in Server(tmp_path, ["server", "--port", "0"]).refusal()
