@@ -31,8 +31,8 @@ from gpupool.host.sockets import listen
 from gpupool.protocol.limits import Limits, variable
 from gpupool.server.jobs import ledger
 from gpupool.server.jobs.tables import job_inputs, jobs
-from gpupool.server.serve import DATABASE_FILE
 from gpupool.server.store.database import open_database, sqlite_url
+from gpupool.server.store.place import DATABASE_FILE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its config and the headers of its weights are read
 MOST_BYTES, LEAST_RELAYED, MOST_GROWTH = 2**30, 0.5, 1.5

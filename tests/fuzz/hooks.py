@@ -16,12 +16,18 @@ def before_call(context, case, kwargs):
             name = body.get(field)
             if isinstance(name, str) and (name.startswith(("/", "~")) or ".." in name):
                 body[field] = "x" + name.replace("..", "x")
-    elif isinstance(name := body.get("model"), str) and zlib.crc32(ascii(name).encode()) % 8:
+    elif isinstance(body.get("model"), str) and _mostly(body):
         body["model"] = MODEL
+    elif isinstance(body.get("params"), dict) and _mostly(body):  # the document leaves a job's open
+        body |= {"type": "llm", "params": {"messages": [{"role": "user", "content": "hi"}]} | body["params"]}
     if case.path in ("/api/v1/jobs/sync", "/api/v1/jobs/{job_id}"):
         case.query = dict(case.query or {})
         if not _is_refused(case.query.get("wait") or 0):
             case.query["wait"] = _LONGEST_WAIT
+
+
+def _mostly(body):
+    return zlib.crc32(ascii(body).encode()) % 8
 
 
 def _is_refused(wait):

@@ -151,7 +151,8 @@ async def test_a_task_that_is_bound_to_a_worker_goes_nowhere_else(stage, name):
     workers = {each: await stage.worker(each) for each in ("one", "two")}
     assert (await stage.ask(terms=Terms(worker=name))).route == name
     await workers[name].change(online=False)
-    assert (await stage.ask(terms=Terms(worker=name))).failure.code == "unavailable"
+    for absent in (name, "", "nobody"):
+        assert (await stage.ask(terms=Terms(worker=absent))).failure.code == "unavailable"
 
 
 async def test_a_request_asks_a_worker_that_has_the_files_also_while_another_still_downloads(stage):

@@ -51,4 +51,4 @@ def tables_of(connection: Connection) -> dict[str, Table]:
             column["type"] = JSON(none_as_null=True)
 
     found.reflect(connection)
-    return {table.name: table for table in found.sorted_tables if table.name != migrations.VERSION_TABLE}
+    return {str(table.name): table for table in found.sorted_tables if table.name != migrations.VERSION_TABLE}

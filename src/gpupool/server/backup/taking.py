@@ -80,7 +80,7 @@ class _Moment:
         for name, text in identity.items():
             writer.add(f"identity/{name}", [text.encode()])
         tables = {
-            name: writer.add_table(name, table.columns.keys(), self._rows(table))
+            name: writer.add_table(name, [*map(str, table.columns.keys())], self._rows(table))
             for name, table in self._tables.items()
         }
         manifest = Manifest(version("gpupool"), revision, self._at, tables, files, lost, [*identity])

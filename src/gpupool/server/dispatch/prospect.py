@@ -23,7 +23,7 @@ class Prospect(NamedTuple):
 def expect(needs: Needs, offers: Collection[Offer], listed: ModelView | None, patience: float) -> Prospect:
     """`offers` are the model's, and `listed` is what the reconciler says of it. There is one or the other."""
     offers = [offer for offer in offers if offer.ready or not (offer.is_head and listed)]
-    if needs.worker:
+    if needs.worker is not None:
         if not (offers := [offer for offer in offers if offer.worker.worker == needs.worker]):
             return Prospect(Failed("unavailable", "The worker that this task is bound to is gone."))
         return prospect(needs, offers, patience)
