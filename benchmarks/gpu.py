@@ -158,6 +158,7 @@ def main() -> None:
     # A step reads every weight but the embedding's.
     step_bytes = sum(weight.nbytes for name, weight in model.named_parameters() if "embed_tokens" not in name)
     times = {"transformers.generate": time_generate(model)}
+    print(f"{bandwidth / 1e9:.0f} GB/s", times, file=sys.stderr)
     sizes, prompt = {}, random_prompt(300)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import Queue
@@ -31,6 +31,11 @@ class Answer(NamedTuple):
     gaps: list[float]  # between later tokens
     text: str
     recoveries: int
+
+
+class Fault(NamedTuple):
+    member: int  # of the answer's ring, whose worker is killed
+    at: int  # tokens into the answer
 
 
 class Pool:
@@ -71,24 +76,27 @@ class Pool:
     def plan(self) -> PlanView:
         return self.admin.plan_model(self.model, draft=self._draft, context=CONTEXT)
 
-    def load(self, members: int, stand_ins: int = 0) -> ModelView:
+    def load(self, members: int) -> ModelView:
         self._server.wait_for(lambda: self.plan().fits)
         self.admin.add_model(self.model, draft=self._draft, context=CONTEXT, keep_loaded=True)
-        view = self.ready(stand_ins)
-        if (found := sum(not part.stand_in for part in view.parts)) != members:
+        view = self.ready()
+        if (found := len(view.rings[0].members if view.rings else view.parts)) != members:
             sys.exit(f"error: the model was placed on {found} workers, not {members}")
         return view
 
-    def ready(self, stand_ins: int = 0) -> ModelView:
+    def ready(self) -> ModelView:
+        """Once each worker that runs has its part loaded, in a ring or to stand in."""
+
         def is_ready() -> bool:
             view = self.admin.pool_models()[0]
-            spare = sum(part.stand_in and part.state == "ready" for part in view.parts)
-            return view.state == "ready" and spare >= stand_ins
+            running = {name for name, worker in self.workers.items() if worker.process.poll() is None}
+            loaded = {part.worker for part in view.parts if part.state == "ready"}
+            return view.state == "ready" and loaded == running
 
         self._server.wait_for(is_ready)
         return self.admin.pool_models()[0]
 
-    def answer(self, prompt: list[int], tokens: int, on_token: Callable[[int], object] = int) -> Answer:
+    def answer(self, prompt: list[int], tokens: int, fault: Fault | None = None) -> Answer:
         body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "logprobs": 0}  # so that every token has a chunk
         times, chunks = [time.perf_counter()], list[Any]()
@@ -97,7 +105,8 @@ class Pool:
                 if line.startswith("data: {"):
                     times.append(time.perf_counter())
                     chunks.append(json.loads(line.removeprefix("data: ")))
-                    on_token(len(chunks))
+                    if fault and len(chunks) == fault.at:
+                        self.workers[reply.headers["X-Gpupool-Route"].split(",")[fault.member]].process.kill()
         if len(chunks) != tokens or "gpupool" not in chunks[-1]:
             sys.exit(
                 f"error: status {reply.status_code}, and {len(chunks)} of {tokens} tokens: {chunks[-1:]}"

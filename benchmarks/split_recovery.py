@@ -11,7 +11,7 @@ import random
 import sys
 from statistics import mean
 
-from split_pool import MODEL, Pool, fresh_prompt, pool
+from split_pool import MODEL, Fault, Pool, fresh_prompt, pool
 
 LONGEST_GAP = 3.0  # seconds
 SHORT = 100  # tokens. A longer answer's gap is mostly the prefill of what it has said so far
@@ -21,10 +21,8 @@ MEMBERS = ("head", "last stage")
 
 def disturbed(on: Pool, member: int, at: int, tokens: int) -> list[float]:
     """The gaps between tokens, the longest last."""
-    victim = on.workers[on.ready(stand_ins=len(MEMBERS) - member).rings[0].members[member].worker]
-    answer = on.answer(
-        fresh_prompt(PROMPT_TOKENS), tokens, lambda count: count == at and victim.process.kill()
-    )
+    on.ready()
+    answer = on.answer(fresh_prompt(PROMPT_TOKENS), tokens, Fault(member, at))
     if answer.recoveries != 1:
         sys.exit(f"error: the answer was recovered {answer.recoveries} times, not once")
     return sorted(answer.gaps)
@@ -41,7 +39,7 @@ def main() -> None:
     with pool(args.model) as split:
         for name in ("one", "two", "three", "four"):
             split.add_worker(name, split=True)
-        split.load(members=2, stand_ins=2)
+        split.load(members=2)
         split.answer(fresh_prompt(8), 2)
         for steps in args.steps:
             print(f"{args.model}, one failure in {steps} steps")
