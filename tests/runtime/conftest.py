@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from gpupool.runtime.checkpoint import Checkpoint
+from gpupool.runtime.device import CPU
 from gpupool.runtime.loader import ShardedModelLoader
 from gpupool.runtime.weights import ModelWeights
 from tests.runtime.tiny import VARIANTS, save_tiny
@@ -24,9 +25,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def weights_of():
-    def read(folder, quantization=None):
-        checkpoint = Checkpoint(folder)
-        return ModelWeights(AutoConfig.from_pretrained(folder), checkpoint, checkpoint.dtype, quantization)
+    def read(folder, quantization=None, device=CPU):
+        config, checkpoint = AutoConfig.from_pretrained(folder), Checkpoint(folder)
+        return ModelWeights(config, checkpoint, checkpoint.dtype, quantization, device)
 
     return read
 
@@ -34,6 +35,6 @@ def weights_of():
 @pytest.fixture
 def loader_of(weights_of):
     with ExitStack() as resources:
-        yield lambda folder, tuned=True, quantization=None: ShardedModelLoader(
-            weights_of(folder, quantization), 2, resources, tuned
+        yield lambda folder, tuned=True, quantization=None, device=CPU: ShardedModelLoader(
+            weights_of(folder, quantization, device), 2, resources, tuned
         )

@@ -74,6 +74,18 @@ def test_chunks_and_neighbours_change_no_bit(tiny, loader_of, name):
     assert torch.equal(executor.collect(), logits_through(executor, FIRST, SECOND)[0])
 
 
+@pytest.mark.parametrize(("variant", "name"), [("llama", "int4"), ("gpt2", "int8"), ("qwen2", "awq")])
+def test_layers_that_spill_from_a_card_are_quantised_without_it(tmp_path, tiny, loader_of, variant, name):
+    folder = tiny(variant)
+    if name == "awq":
+        folder = save_packed(tmp_path / "packed", save_tiny(tmp_path / "plain", *VARIANTS[variant]), AWQ)
+    spilled, usual = (
+        LocalExecutor([loader_of(folder, True, name, device).load(range(LAYERS), CPU, 16)])
+        for device in (torch.device("cuda", 0), CPU)
+    )
+    assert torch.equal(logits_through(spilled, FIRST, SECOND)[0], logits_through(usual, FIRST, SECOND)[0])
+
+
 @pytest.mark.parametrize("name", GRIDS)
 def test_the_planned_size_is_the_size_held(tmp_path, weights_of, name):
     weights = weights_of(save_tiny(tmp_path, "llama", {"hidden_size": 128, "intermediate_size": 256}), name)

@@ -43,7 +43,7 @@ class LlamaLayer(Generic[M]):
 
 
 class LlamaWeights(Protocol[M]):
-    """Reads tensors into RAM on each call and keeps none, so that a block can hold them in its own form."""
+    """Reads tensors on each call and keeps none, so that a block can hold them in its own form."""
 
     @property
     def shape(self) -> LlamaShape: ...

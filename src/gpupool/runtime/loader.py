@@ -33,7 +33,7 @@ class ShardedModelLoader:
 
     def load(self, layers: range, device: torch.device, pages: int) -> ModelShard:
         """Reads only the tensors that this range needs."""
-        weights = self._weights
+        weights = self._weights.in_ram() if device == CPU else self._weights
         if weights.dtype == torch.bfloat16 and is_before_ampere(device):
             log.warning(
                 "This card only emulates bfloat16. If the model allows it, dtype: float16 is quicker."

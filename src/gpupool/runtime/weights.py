@@ -1,5 +1,6 @@
 """A model's parameters, by the names that transformers' class gives them."""
 
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +48,12 @@ class ModelWeights:
                 "Use the config that came with these weights."
             ) from error
         self._shapes = {name: parameter.shape for name, parameter in parameters}
+
+    def in_ram(self) -> "ModelWeights":
+        """The same, for layers on a CPU. Where they spill from a card, it has no room to quantise them."""
+        weights = copy(self)
+        weights._workbench = CPU
+        return weights
 
     def skeleton(self, attention: str = "eager") -> Any:
         """transformers' model with parameters on the meta device, but real buffers, such as rope's."""
