@@ -7,13 +7,15 @@ from functools import cached_property, partial
 import torch
 
 from gpupool.errors import ModelError
+from gpupool.modelspec.quantization import GRIDS
 from gpupool.runtime.cpu.library import CpuKernels, KernelsUnavailable, load_kernels
 from gpupool.runtime.cpu.linear import PackedLinear
 from gpupool.runtime.cpu.llama import CpuLlama
 from gpupool.runtime.device import CPU, compute_dtype, is_before_ampere, return_memory
 from gpupool.runtime.kv_pool import KVCachePool
 from gpupool.runtime.llama_weights import LlamaReader, is_llama_shaped
-from gpupool.runtime.self_check import PAGES, check_shard
+from gpupool.runtime.modules import TorchMatrix
+from gpupool.runtime.self_check import PAGES, check_output, check_shard
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.stock import StockShard
 from gpupool.runtime.weights import ModelWeights
@@ -44,7 +46,7 @@ class ShardedModelLoader:
                 shard = CpuLlama(kernels, LlamaReader(weights), layers)
             else:
                 shard = StockShard(weights, layers, device, matrix=partial(PackedLinear, kernels))
-        elif self._tuned and device.type == "cuda" and self._card_kernels_work(layers[-1:], device):
+        elif self._tuned and device.type == "cuda" and self._card_kernels_work(layers, device):
             shard = self._on_card_kernels(layers, device)
         else:
             shard = StockShard(weights, layers, device)
@@ -67,13 +69,15 @@ class ShardedModelLoader:
         return StockShard(self._weights, layers, device, matrix, TritonAttention)
 
     def _card_kernels_work(self, layers: range, device: torch.device) -> bool:
-        """Tries them on these layers' real weights, which also compiles them before the first request."""
+        """Tries them on the last layer's real weights, which also compiles them before the first request."""
         try:
             check_shard(
-                self._with_pages(self._on_card_kernels(layers, device), PAGES),
-                self._with_pages(StockShard(self._weights, layers, device), PAGES),
+                self._with_pages(self._on_card_kernels(layers[-1:], device), PAGES),
+                self._with_pages(StockShard(self._weights, layers[-1:], device), PAGES),
                 self._weights.config.hidden_size,
             )
+            if layers.start == 0 and self._weights.quantization in GRIDS:
+                self._check_output(device)
         except ModelError:
             raise
         except Exception as error:  # noqa: BLE001 (Triton, its C compiler and the driver each have their own)
@@ -83,6 +87,14 @@ class ShardedModelLoader:
         finally:
             return_memory()
         return True
+
+    def _check_output(self, device: torch.device) -> None:
+        from gpupool.runtime.cuda.linear import TritonMatrix
+
+        weights, output = self._weights, self._weights.output()
+        matrix = weights.embedding() if output is None else output
+        tuned, plain = (kind(matrix, None, device, weights.dtype) for kind in (TritonMatrix, TorchMatrix))
+        check_output(tuned, plain, matrix.shape[1], weights.dtype, device)
 
     @cached_property
     def _cpu_kernels(self) -> CpuKernels | None:

@@ -4,6 +4,7 @@ from array import array
 
 import torch
 
+from gpupool.runtime.modules import Matrix
 from gpupool.runtime.shard import ModelShard
 from gpupool.runtime.step import Span, Step
 
@@ -36,3 +37,17 @@ def check_shard(tuned: ModelShard, plain: ModelShard, hidden_size: int) -> None:
         error = float((tuned.forward(step, hidden) - expected).norm() / (expected - hidden).norm())
         if not error < TOLERANCE:
             raise KernelMismatch(f"{name} differs from the plain path by {error:.0%}")
+
+
+@torch.inference_mode()
+def check_output(
+    tuned: Matrix, plain: Matrix, hidden_size: int, dtype: torch.dtype, on: torch.device
+) -> None:
+    """The same for a quantised output layer, whose size and bits give it kernels of its own."""
+    generator = torch.Generator().manual_seed(0)
+    for rows in (1, 24, 150):
+        states = torch.randn(rows, hidden_size, generator=generator).to(on, dtype)
+        expected = plain(states).float()
+        error = float((tuned(states) - expected).norm() / expected.norm())
+        if not error < TOLERANCE:
+            raise KernelMismatch(f"the output layer differs from the plain path by {error:.0%}")

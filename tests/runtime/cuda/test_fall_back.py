@@ -23,6 +23,18 @@ def test_the_self_check_finds_a_fault_that_only_a_long_prompt_meets(tiny, weight
         check_shard(tuned, plain, weights.config.hidden_size)
 
 
+def test_the_self_check_tries_the_8_bit_output_layer_of_a_4_bit_head(
+    tiny, loader_of, device, monkeypatch, caplog
+):
+    monkeypatch.setattr("gpupool.runtime.loader.check_shard", lambda *_: None)  # slow in the interpreter
+    loader = loader_of(tiny("llama"), quantization="int4", device=device)
+    assert loader._card_kernels_work(range(2), device)
+    monkeypatch.setattr(linear, "_fused_product", lambda inputs, weight, out: out.zero_())
+    assert loader._card_kernels_work(range(1, 2), device)
+    assert not loader._card_kernels_work(range(2), device)
+    assert "the output layer differs" in caplog.text
+
+
 def test_without_triton_the_loader_says_so_and_goes_on(tiny, loader_of, device, monkeypatch, caplog):
     for name in [name for name in sys.modules if name.startswith("gpupool.runtime.cuda.")]:
         monkeypatch.delitem(sys.modules, name)
