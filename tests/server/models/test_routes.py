@@ -73,6 +73,22 @@ async def test_a_whole_model_is_listed_loaded_by_a_request_unloaded_and_removed(
         assert [each for each in log if "model" in each] == ["model.remove", "model.unload", "model.add"]
 
 
+async def test_a_kept_model_that_a_request_brought_back_from_an_unload_is_kept_again(tmp_path, folder):
+    async with server(tmp_path) as rig:
+        await lend(rig, "big", WHOLE)
+        await add(rig, folder, keep_loaded=True)
+        await until(lambda: view(rig).state == "ready")
+        (await rig.http.post(UNLOAD_PATH, json={"model": "tiny"})).raise_for_status()
+        await until(lambda: view(rig).parts[0].state == "idle")
+        assert (await chat(rig)).status_code == 200
+        async with asyncio.timeout(20):
+            while (await rig.server.registry.models())[0].unloaded_at:  # noqa: ASYNC110 (it is in the database)
+                await asyncio.sleep(0.01)
+    async with server(tmp_path) as rig:
+        await lend(rig, "rebooted", WHOLE)
+        await until(lambda: len(rig.journal("loading")) == 3)
+
+
 async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_first_of_everything(
     tmp_path, folder
 ):

@@ -31,7 +31,7 @@ class PoolModel:
     context: int | None = None  # as asked for
     keep_loaded: bool = False
     files: tuple[FolderFile, ...] | None = None  # of a folder
-    unloaded_at: float | None = None  # when the admin last unloaded it
+    unloaded_at: float | None = None  # when the admin unloaded it, until a task brings it back
     draft: "PoolModel | None" = None  # its outline is also in this one's
 
     @property

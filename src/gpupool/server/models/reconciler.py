@@ -29,6 +29,7 @@ from gpupool.server.models.decision import Decision, decide, preview
 from gpupool.server.models.entry import PoolModel
 from gpupool.server.models.registry import Registry
 from gpupool.server.models.state import Memory, Snapshot, Use
+from gpupool.server.models.turns import recalled
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,9 @@ class Reconciler:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._edited.wait(), _READ_SECONDS)
             self._edited.clear()
+            for model in self._recalled():  # else it would stay out after its next pause, though kept loaded
+                with suppress(TaskError):
+                    await self._registry.end_unload(model)
             with suppress(TaskError):  # placement goes on with the models that it knows
                 self._models = await self._registry.models()
                 self._stirred.set()
@@ -145,7 +149,13 @@ class Reconciler:
         if repeat or decision.catalogue != self._catalogue:
             for link, frame in decision.nudges:
                 self._send(link, frame)
+        woken = decision.memory.awake.keys() - self._memory.awake.keys()
         self._memory, self._catalogue = decision.memory, decision.catalogue
+        if woken and self._recalled():
+            self._edited.set()
+
+    def _recalled(self) -> list[PoolModel]:
+        return [model for model in self._models if recalled(model, self._memory.awake.get(model.name))]
 
     def _begin_afresh(self, tenure: int | None) -> None:
         """As after a restart, but that its rings are numbered above those of the reconciler before it."""

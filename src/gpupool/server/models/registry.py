@@ -100,6 +100,12 @@ class Registry:
     async def unload(self, name: str) -> PoolModel:
         return await self._change(name, update(pool_models).values(unloaded_at=time.time()), "model.unload")
 
+    async def end_unload(self, model: PoolModel) -> None:
+        """Unless the admin has unloaded it again since `model` was read."""
+        same = pool_models.c.name == model.name, pool_models.c.unloaded_at == model.unloaded_at
+        statement = update(pool_models).where(*same).values(unloaded_at=None)
+        await self._db.write(lambda connection: connection.execute(statement))
+
     async def remove(self, name: str) -> PoolModel:
         return await self._change(name, delete(pool_models), "model.remove")
 

@@ -16,6 +16,11 @@ def dismissed(model: PoolModel, wake: Wake | None, snapshot: Snapshot, now: floa
     return unloaded and not snapshot.in_use(model.name, now)
 
 
+def recalled(model: PoolModel, wake: Wake | None) -> bool:
+    """The admin had unloaded it, and a task has brought it back."""
+    return model.unloaded_at is not None and wake is not None and wake.since >= model.unloaded_at
+
+
 def wanted(snapshot: Snapshot, awake: Mapping[str, Wake], now: float) -> list[PoolModel]:
     """Those that should be loaded, in the order in which they get memory."""
     ranks: dict[str, tuple[int, int, float]] = {}
