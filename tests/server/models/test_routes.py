@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -87,6 +88,20 @@ async def test_a_kept_model_that_a_request_brought_back_from_an_unload_is_kept_a
     async with server(tmp_path) as rig:
         await lend(rig, "rebooted", WHOLE)
         await until(lambda: len(rig.journal("loading")) == 3)
+
+
+async def test_a_fault_in_placement_is_logged_once_and_stops_no_answer(tmp_path, folder, monkeypatch, caplog):
+    async with server(tmp_path) as rig:
+        await lend(rig, "big", WHOLE)
+        await add(rig, folder, keep_loaded=True)
+        await until(lambda: view(rig).state == "ready")
+        with monkeypatch.context() as patch:
+            patch.setattr("gpupool.server.models.reconciler.decide", fault := Mock(side_effect=KeyError))
+            await until(lambda: fault.call_count > 2)
+            assert (await chat(rig)).status_code == 200
+            await rig.server.registry.remove("tiny")
+        await until(lambda: not rig.offers("big"))
+    assert caplog.text.count("placing them fails") == 1
 
 
 async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_first_of_everything(

@@ -58,6 +58,7 @@ class Reconciler:
         self._stirred = asyncio.Event()
         self._edited = asyncio.Event()
         self._repeat = False  # a beat has passed, so all that is unacknowledged goes out again
+        self._stuck = False  # the last decision failed. Each beat tries again
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -136,7 +137,16 @@ class Reconciler:
         if tenure is None:
             return
         snapshot, repeat, self._repeat = self._snapshot(), self._repeat, False
-        decision = await asyncio.to_thread(decide, snapshot, self._memory, time.time())
+        try:
+            decision = await asyncio.to_thread(decide, snapshot, self._memory, time.time())
+        except Exception:  # the server goes on, so that answers do, and the admin can remove the cause
+            if not self._stuck:
+                log.exception("The pool's models stay as they are, since placing them fails")
+            self._stuck = True
+            if repeat and self._tenure() == tenure:
+                self._bus.publish(CATALOGUE, self._catalogue)
+            return
+        self._stuck = False
         if self._tenure() != tenure:
             return
         self._log(decision)
