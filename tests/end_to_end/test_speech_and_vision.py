@@ -88,9 +88,9 @@ def test_corrupt_files_get_a_400(it):
         it.server.sdk.chat.completions.create(model=SMOL_VLM, messages=chat(b"no picture"), stream=True)
 
 
-@pytest.mark.parametrize("way", [job, directly])
-def test_speech_as_a_job_and_directly(it, way):
-    result = way(it, "whisper", audio_base64=base64.b64encode(record(say(FAREWELL))).decode())
+@pytest.mark.parametrize(("way", "model"), [(job, None), (directly, "whisper-1")])
+def test_speech_as_a_job_and_directly(it, way, model):
+    result = way(it, "whisper", model=model, audio_base64=base64.b64encode(record(say(FAREWELL))).decode())
     assert (result["language"], "listening" in result["text"]) == ("en", True)
 
 

@@ -28,6 +28,11 @@ def job_type(name: str) -> ModelType:
     raise invalid("type", f"{name[:64]!r} is not a type of job here. They are: {', '.join(JOB_KINDS)}.")
 
 
+def means_default(kind: ModelType, params: Mapping[str, Any]) -> bool:
+    """Whether a job's `model` stands for the only one of its type, if there is just one."""
+    return kind == "whisper" and params.get("model") == speech.OPENAI_MODEL
+
+
 def job_order(
     kind: ModelType,
     params: Mapping[str, Any],
@@ -40,5 +45,6 @@ def job_order(
         raise invalid(None, f"Give the params as a dict, not a {type(params).__name__}.")
     named = {"model": default_model} if default_model else {}
     given = {key: value for key, value in params.items() if value is not None}
-    order = JOB_KINDS[kind].order(named | given, task_id, limits)
+    merged = given | named if means_default(kind, params) else named | given
+    order = JOB_KINDS[kind].order(merged, task_id, limits)
     return replace(order, task=replace(order.task, cache_salt=cache_salt))

@@ -15,7 +15,7 @@ from gpupool.protocol.orders import JobKind, ModelName, Order, read_params, resu
 
 # A server cannot decode sound, so a job's time goes by its size: six times its length at 24 kbit/s.
 _SECONDS_PER_BYTE = 1 / 500
-_OPENAI_MODEL = "whisper-1"  # clients send it unasked
+OPENAI_MODEL = "whisper-1"  # clients send it unasked
 
 
 class _Hearing(Struct, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class SpeechRequest(_Hearing, frozen=True, kw_only=True):
             raise unsupported("stream", "streamed transcripts")
         if not audio:
             raise invalid("file", "`file` is empty. Send the whole recording.")
-        model = "" if self.model == _OPENAI_MODEL else self.model or ""
+        model = "" if self.model == OPENAI_MODEL else self.model or ""
         return self._task(audio, task_id, model, translate)
 
 

@@ -52,6 +52,22 @@ async def test_a_large_recording_crosses_a_slow_link_once_while_tokens_flow(tmp_
         assert max(after - before for before, after in pairwise(carried)) < size / 2
 
 
+async def test_whisper_1_is_the_only_speech_model_and_among_several_an_alias(tmp_path):
+    async with server(tmp_path) as rig:
+        await add_listener(rig)
+        body = {"type": "whisper", "params": {"model": "whisper-1", "audio_base64": "c291bmQ="}}
+        for added, status in (
+            ({}, 200),
+            ({"model_id": "B"}, 404),
+            ({"model_id": "C", "alias": "whisper-1"}, 200),
+        ):
+            if added:
+                await rig.workers["one"].add(rig.keys(**added), "whisper").loaded()
+                await until(lambda added=added: rig.dispatcher.pool.serving(added["model_id"].casefold()))
+            reply = await rig.http.post("/api/v1/jobs/sync", json=body)
+            assert (reply.status_code, '"completed"' in reply.text) == (status, status == 200), reply.text
+
+
 async def test_a_jobs_file_is_its_keys_own_and_stays_while_the_job_is_open(tmp_path):
     digest = recording(path := tmp_path / "talk", 10**6)
     async with server(tmp_path) as rig, AsyncClient(rig.url, rig.key) as client:

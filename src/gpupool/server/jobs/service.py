@@ -17,7 +17,7 @@ from sqlalchemy import Connection, delete, insert
 from gpupool.api.service import Caller
 from gpupool.host.logs import request_id
 from gpupool.protocol.events import TaskError
-from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type
+from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type, means_default
 from gpupool.protocol.jobs import (
     Job,
     JobError,
@@ -147,6 +147,9 @@ class Jobs:
             )
         unnamed = request.params.get("model") is None
         default = await self.served.resolve(caller, None, kind) if unnamed else None
+        if means_default(kind, request.params):
+            with suppress(TaskError):  # among several, it may be an alias
+                default = await self.served.resolve(caller, None, kind)
         job_id = f"job_{uuid.uuid4().hex}"
         order = job_order(kind, request.params, job_id, "", self.limits, default)
         await self.meter.admit(caller, order.task.model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from uuid import uuid4
 
 import msgspec
@@ -16,7 +17,7 @@ from gpupool.api.reply import while_connected
 from gpupool.api.service import Caller
 from gpupool.protocol.events import ErrorCode, Failed, TaskError
 from gpupool.protocol.frames import Status
-from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type
+from gpupool.protocol.job_kinds import JOB_KINDS, job_order, job_type, means_default
 from gpupool.protocol.limits import Limits
 from gpupool.protocol.orders import JobKind, Order
 from gpupool.protocol.task_types import media_bytes
@@ -65,6 +66,9 @@ def direct_app(service: DirectService, offered: list[str], limits: Limits) -> Fa
         if (kind := job_type(body.type)) not in types:
             raise TaskError("invalid_request", f"This worker's owner does not offer {kind} jobs.", "type")
         default = service.only_model(kind, caller) if body.params.get("model") is None else None
+        if means_default(kind, body.params):
+            with suppress(TaskError):  # among several, it may be an alias
+                default = service.only_model(kind, caller)
         order = job_order(kind, body.params, uuid4().hex, caller.key_id, limits, default)
         if order.file_id:
             raise TaskError("invalid_request", "Only the server has files. Send the job there.", "file_id")
