@@ -75,7 +75,7 @@ class PoolModel:
             size,
             loaded,
             served=self.served,
-            draft=draft and DraftFiles(draft.model, draft.outline.revision, draft.served),
+            draft=DraftFiles(draft.model, draft.outline.revision, draft.served) if draft else None,
         )
 
     def is_in(self, held: Assignment) -> bool:
