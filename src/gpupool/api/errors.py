@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Coroutine, Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from fastapi import Request, Response
@@ -69,17 +69,31 @@ class ErrorBody(msgspec.Struct):
     error: ErrorDetail
 
 
+class AnthropicErrorDetail(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(TypedDict):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith(f"{ANTHROPIC_PATH}/")
+
+
 def _body(status: int, message: str, code: str, param: str | None = None) -> ErrorBody:
     return ErrorBody(
         ErrorDetail(message, "invalid_request_error" if status < 500 else "server_error", param, code)
     )
 
 
-def _in_anthropic_shape(status: int, body: ErrorBody) -> dict[str, object]:
+def _in_anthropic_shape(status: int, body: ErrorBody) -> AnthropicErrorBody:
     # Anthropic's errors have no code, so agents know an overflow by these words.
     opening = "prompt is too long: " if body.error.code == "context_length_exceeded" else ""
-    error = {"type": _ANTHROPIC_TYPE.get(status, "api_error"), "message": opening + body.error.message}
-    return {"type": "error", "error": error}
+    kind = _ANTHROPIC_TYPE.get(status, "api_error")
+    return {"type": "error", "error": {"type": kind, "message": opening + body.error.message}}
 
 
 def _status(error: Exception) -> int:
@@ -94,7 +108,7 @@ def error_body(error: Exception) -> ErrorBody:
 
 
 def anthropic_error_body(error: Exception) -> dict[str, object]:
-    return _in_anthropic_shape(_status(error), error_body(error))
+    return dict(_in_anthropic_shape(_status(error), error_body(error)))
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -104,7 +118,7 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 def _response(
     scope: Scope, status: int, body: ErrorBody, headers: Mapping[str, str] | None = None
 ) -> Response:
-    anthropic = f"{scope['path']}/".startswith(f"{ANTHROPIC_PATH}/")
+    anthropic = is_anthropic(scope["path"])
     return json_response(_in_anthropic_shape(status, body) if anthropic else body, status, headers)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gpupool.api.auth import is_public
-from gpupool.api.errors import ErrorBody
+from gpupool.api.errors import AnthropicErrorBody, ErrorBody, is_anthropic
 
 _REF = "#/components/schemas/{name}"
 _CARRIED = "x-schemas"  # where an operation holds its body's schemas, until they join the components
@@ -32,13 +32,14 @@ def form_body(fields: dict[str, Any], *required: str) -> dict[str, Any]:
 
 def complete_spec(spec: dict[str, Any]) -> dict[str, Any]:
     components = spec.setdefault("components", {})
-    components.setdefault("schemas", {}).update(_schemas(ErrorBody))
+    components.setdefault("schemas", {}).update(_schemas(ErrorBody) | _schemas(AnthropicErrorBody))
     components["securitySchemes"] = _CREDENTIALS
     for path, operations in spec["paths"].items():
+        error = _json(AnthropicErrorBody if is_anthropic(path) else ErrorBody)
         for method, operation in operations.items():
             components["schemas"].update(operation.pop(_CARRIED, {}))
             operation["responses"].pop("422", None)  # a validation error is a 400 here
-            operation["responses"]["default"] = {"description": "An error", "content": _json(ErrorBody)}
+            operation["responses"]["default"] = {"description": "An error", "content": error}
             if not is_public(method.upper(), path):
                 operation["security"] = [{name: []} for name in _CREDENTIALS]
     return spec
