@@ -2,7 +2,6 @@
 FROM python:3.11-slim
 
 # The CPU kernels and Triton's launchers are compiled on first load, for the machine that runs them.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

@@ -30,7 +30,9 @@ def test_powershells_script_is_ascii_which_every_code_page_reads_alike():
 
 
 @opt_in
-@pytest.mark.parametrize("command", [["shellcheck", "install.sh"], ["hadolint", *DOCKERFILES]])
+@pytest.mark.parametrize(
+    "command", [["shellcheck", "install.sh"], *(["dockerfile-utils", "lint", file] for file in DOCKERFILES)]
+)
 def test_linters_pass(command):
     subprocess.run(command, cwd=ROOT, check=True)
 
