@@ -10,12 +10,12 @@ x-replica: &replica
     - server
     - --host=0.0.0.0
     - --public-url=${PUBLIC_URL:?the https URL by which machines reach nginx}
-    - --database-url=postgresql://gpupool@postgres/gpupool
-    - --nats-url=nats://${NATS_TOKEN:?a secret of letters and digits}@nats:4222
     - --log-format=json
   environment:
     GPUPOOL_ADMIN_KEY: ${GPUPOOL_ADMIN_KEY:?a long secret}
-    PGPASSWORD: ${POSTGRES_PASSWORD:?a secret}
+    GPUPOOL_DATABASE_URL: postgresql://gpupool:${POSTGRES_PASSWORD:?letters and digits}@postgres/gpupool
+    GPUPOOL_NATS_URL: nats://${NATS_TOKEN:?letters and digits}@nats:4222
+    FORWARDED_ALLOW_IPS: "*"  # only nginx can reach a replica
     HF_ENDPOINT: ${HF_ENDPOINT:-}
     HF_TOKEN: ${HF_TOKEN:-}
   depends_on:

@@ -172,6 +172,7 @@ def test_a_hub_that_cannot_be_reached(hub):  # noqa: F811
     assert re.match("warning: .*Cannot reach .* HF_ENDPOINT", said(*storage.check_models(WorkerConfig())))
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk")
 def test_a_full_disk_matters_to_a_model_only_until_it_is_downloaded(tiny_hub, tmp_path, monkeypatch):  # noqa: F811
     fetch_model(NAME, cache_dir=tmp_path / "held")
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)

@@ -1,6 +1,7 @@
 """A machine with no gpupool: an empty home outside the checkout, and only the programs that it is given."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -52,6 +53,14 @@ class Machine:
             | {"HOME": str(home), "PATH": f"{self.bin}:{home}/.local/bin", "TMPDIR": str(self.temporary)}
             | {"UV_PYTHON": sys.base_prefix, "UV_PYTHON_DOWNLOADS": "never", "GPUPOOL_TORCH": "index"}
             | variables
+        )
+
+    def in_powershell(self, line):
+        """The same as a line for sh."""
+        if not (curl := self.bin / "curl.exe").exists():
+            curl.symlink_to(self.bin / "curl")
+        return shlex.join(
+            [shutil.which("pwsh") or pytest.fail("pwsh is not installed"), "-NoProfile", "-c", line]
         )
 
     def run(self, line, **variables):

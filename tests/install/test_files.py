@@ -16,11 +16,14 @@ DOCKERFILES = ["docker/server.Dockerfile", "docker/worker.Dockerfile"]
 SETTINGS = dict.fromkeys(["PUBLIC_URL", "GPUPOOL_ADMIN_KEY", "POSTGRES_PASSWORD", "NATS_TOKEN"], "given")
 
 
-def test_gpupool_takes_the_containers_commands():
+def test_gpupool_takes_the_containers_commands(monkeypatch):
     server, worker = (json.loads(re.search("^CMD (.*)", text(file), re.M)[1]) for file in DOCKERFILES)
     assert parse(server)["host"] == "0.0.0.0"
     assert "join" in parse(worker)
-    replica = parse(yaml.safe_load(text("docker/compose.yaml"))["services"]["replica-2"]["command"])
+    service = yaml.safe_load(text("docker/compose.yaml"))["services"]["replica-2"]
+    for name, value in service["environment"].items():
+        monkeypatch.setenv(name, value)
+    replica = parse(service["command"])
     assert replica["database_url"].startswith("postgresql://")
     assert replica["nats_url"].startswith("nats://")
 

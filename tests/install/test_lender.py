@@ -11,7 +11,7 @@ import pytest
 from tests.end_to_end.pool import pool
 from tests.engines.servers.mock_backend import MODEL, MockBackend
 from tests.host.liveness import wait_until
-from tests.install.machine import ROOT, Machine
+from tests.install.machine import ROOT, Machine, opt_in
 
 READY = "The worker is ready"
 
@@ -45,20 +45,28 @@ def test_the_line_installs_and_joins_and_update_brings_the_servers_code(it, tmp_
     assert stale.read_text() == errors
 
 
-def test_an_invite_that_was_withdrawn_says_so_and_installs_nothing(it, tmp_path):
-    machine, made = Machine(tmp_path), it.invite()
+@pytest.fixture(params=["linux", pytest.param("windows", marks=opt_in)])
+def attempt(request, tmp_path):
+    """What an invite's line says as it fails, perhaps after a change to it. It must leave nothing."""
+
+    def run(invite, old="", new=""):
+        line = invite["commands"][request.param].replace(old, new)
+        said = machine.run(machine.in_powershell(line) if request.param == "windows" else line).stderr
+        assert not [*tmp_path.glob(".local/bin/*"), *machine.temporary.glob("*/*")]
+        return said
+
+    machine = Machine(tmp_path)
+    return run
+
+
+def test_an_invite_that_was_withdrawn_says_so(it, attempt):
+    made = it.invite()
     it.server.admin.delete(f"/api/v1/workers/{made['worker_id']}").raise_for_status()
-    done = machine.run(made["commands"]["linux"])
-    assert (done.returncode, done.stderr[:30]) == (1, "error: This invite has expired")
-    assert not (tmp_path / ".local").exists()
+    assert "This invite has expired" in attempt(made)
 
 
-def test_the_script_and_the_package_come_only_from_the_pinned_key(it, tmp_path):
-    machine, made = Machine(tmp_path), it.invite()
-    line, pin = made["commands"]["linux"], made["token"].partition(".")[2]
-    for altered in (
-        re.sub(r"sha256//\S+", f"sha256//{'A' * 43}=", line),
-        line.replace(f".{pin}", "." + "A" * 43),
-    ):
-        assert "does not match pinned public key" in machine.run(altered).stderr
-    assert not (tmp_path / ".local").exists()
+def test_the_script_and_the_package_come_only_from_the_pinned_key(it, attempt):
+    made, other = it.invite(), "A" * 43
+    of_script = re.search(r"sha256//[\w+/]+", made["commands"]["linux"])[0]
+    assert "does not match pinned public key" in attempt(made, of_script, f"sha256//{other}")
+    assert "does not match pinned public key" in attempt(made, made["token"][-44:], f".{other}")

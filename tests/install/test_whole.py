@@ -1,7 +1,6 @@
 """Whole installs, torch and all, each of which must chat on the tuned path. They take minutes."""
 
 import json
-import shlex
 import shutil
 import subprocess
 
@@ -33,7 +32,7 @@ def assert_it_hands_itself_on(admin, lender, system="linux"):
     admin.output("gpupool pause")
     line = admin.output(f"gpupool invite --os {system}")
     if system == "windows":
-        line = shlex.join(["pwsh", "-NoProfile", "-Command", line])
+        line = lender.in_powershell(line)
     with lender.running(line, "The worker is ready"):
         assert_it_chats_on_tuned_kernels(admin, "lender")
         assert "another version" not in lender.output("gpupool doctor")
@@ -51,8 +50,7 @@ def test_from_a_wheel_and_then_by_its_invite_with_no_compiler(machines):
 
 def test_from_git_and_then_by_its_invite_in_powershell(machines):
     """It installs the last commit."""
-    admin, lender = machines("admin", "git", *COMPILER), machines("lender", "pwsh", *COMPILER)
-    (lender.bin / "curl.exe").symlink_to(lender.bin / "curl")
+    admin, lender = machines("admin", "git", *COMPILER), machines("lender", *COMPILER)
     source = f"git+{ROOT.as_uri()}"
     with admin.running(f"cat {ROOT}/install.sh | sh -s -- {UP}", "\ncurl ", GPUPOOL_SOURCE=source):
         assert_it_chats_on_tuned_kernels(admin, "admin")

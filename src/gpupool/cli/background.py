@@ -46,9 +46,8 @@ def install(file: Path | None, model: str | None, data: DataDir) -> list[str]:
     launch = _Launch(str(Path.cwd()), variables, file and str(file), model)
     service, took_over = _service(data), control.request(data, "stop")
     remove(data)
-    data.write(_FILE, msgspec.json.format(msgspec.json.encode(launch)).decode())
-    with data.claim("worker", wait=10):  # a worker that was stopped has let go
-        pass
+    with data.claim("worker", wait=10):  # once a worker that was stopped has let go
+        data.write(_FILE, msgspec.json.format(msgspec.json.encode(launch)).decode())
     try:
         when = service.enable()
     except BaseException:

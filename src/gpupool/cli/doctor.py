@@ -21,7 +21,7 @@ def doctor(
     as_json: AsJson = False,
     data_dir: StateFolder = None,
 ) -> None:
-    """Explain what is wrong with this machine or its link, and how to fix it. It changes nothing."""
+    """Explain what is wrong with this machine or its link, and how to fix it."""
     from gpupool.cli.checkup import examine
     from gpupool.cli.display import print_json
     from gpupool.config.datadir import DataDir
