@@ -50,8 +50,10 @@ def choose(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
     elif drawn:
         rows = upload(drawn, torch.int64, logits.device)
         logits[rows] = _perturb(logits[rows], [sequences[row] for row in drawn])
-    # On a CPU, numpy's argmax and sort are vectorised and torch's are not.
-    tokens = torch.from_numpy(logits.numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+    if logits.is_cpu:  # numpy's argmax and sort are vectorised and torch's are not, and its calls cost less
+        best = (scores := logits.numpy()).argmax(axis=1)
+        return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(best)), best]), best, -1))
+    tokens = logits.argmax(dim=1)
     return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
 
 

@@ -5,7 +5,7 @@
 #include "tile.h"
 
 #define BLOCK_ROWS 48
-#define READ_AHEAD 2048  // bytes
+#define READ_AHEAD 8192  // bytes
 
 typedef struct {
     Matrix matrix;

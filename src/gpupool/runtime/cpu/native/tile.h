@@ -16,12 +16,11 @@ typedef struct {
     vec sums[TILE_ROWS][2];
 } Tile;
 
-// Few rows wait for memory alone. More also wait for the second cache, which holds the panel between tiles:
-// so what is far ahead goes no further than there, and the panel's own next lines come on to the first.
+// What is far ahead goes no further than the second cache. Few rows wait for memory alone. More also wait for
+// that cache, which holds the panel between tiles, so the panel's own next lines come on to the first.
 INLINE void fetch(int rows, const char *ahead, const char *here) {
-    if (rows < 4) return __builtin_prefetch(ahead);
     __builtin_prefetch(ahead, 0, 2);
-    __builtin_prefetch(here + 8 * CACHE_LINE);
+    if (rows >= 4) __builtin_prefetch(here + 8 * CACHE_LINE);
 }
 
 INLINE void add_column(Format format, int rows, const char *column, const float *in, i64 stride,
