@@ -67,9 +67,8 @@ class Side:
         choice = reply["choices"][0]
         if choice["finish_reason"] != "stop" and not body.get("ignore_eos"):
             sys.exit(f"error: an answer did not end by itself: {choice}")
-        return choice.get("message", choice).get("content", choice.get("text")), reply["usage"][
-            "completion_tokens"
-        ]
+        text = choice["message"]["content"] if "message" in choice else choice["text"]
+        return text, reply["usage"]["completion_tokens"]
 
 
 class Contest:
@@ -130,9 +129,10 @@ def at_its_worst(name: str, draft: str | None, rounds: int) -> bool:
         return {"prompt": fresh_prompt(16), "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
 
     def misleading() -> Body:
-        """Draws among three tokens: there is always a long match, and it says nothing."""
+        """Draws among three tokens, none of which may take over: a long match is usual, and says nothing."""
         bias = dict.fromkeys(map(str, range(5000, 5003)), 100)
-        return random_text(48) | {"logit_bias": bias, "temperature": 2, "seed": random.randrange(2**32)}
+        draws = {"temperature": 2, "frequency_penalty": 2, "seed": random.randrange(2**32)}
+        return random_text(48) | draws | {"logit_bias": bias}
 
     works: dict[str, Callable[[], list[Body]]] = {
         "single": lambda: [random_text(48) | {"frequency_penalty": 2}]

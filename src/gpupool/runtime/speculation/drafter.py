@@ -10,7 +10,7 @@ from gpupool.runtime.speculation.draft_model import DraftModel, Shadow
 from gpupool.runtime.speculation.prices import Prices
 
 _ALLOWANCE = 0.02  # of the real model's time, which may go on drafts that fail
-_FIRST_SECONDS, _MOST_SECONDS = 0.5, 10.0  # in the purse
+_FIRST_SECONDS, _MOST_SECONDS = 0.1, 10.0  # in the purse
 _FEW_ROWS = 8  # unread ones, which a guess takes along
 _MOST_GUESSES = 64
 _FAINT = 0.05  # a chance that is not worth even idle time
