@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpupool.protocol.events import Failed
 from gpupool.protocol.frames import Events, Standing, Status, ToWorker
+from gpupool.protocol.lanes import Lane
 from gpupool.protocol.pool_models import ModelView
 from gpupool.protocol.rings import Hop
 
@@ -17,6 +18,7 @@ CATALOGUE = "catalogue"
 RECONCILER = "reconciler"  # the subject of `InUse` and `Edited`
 ELECTION = "election"
 REVOKED = "revoked"
+CENSUS = "census"  # the subject of `Tasks`
 PRIVATE = ("link.", "dispatch.")  # a subject that begins so has one listener in the whole pool
 
 UNSENDABLE = Failed("invalid_request", "The request holds text that is not Unicode or a number past 64 bits.")
@@ -63,6 +65,28 @@ class Edited(Struct, frozen=True, tag="edited"):
     """The admin has changed the pool's models in the database."""
 
 
+class Running(Struct, frozen=True, array_like=True):
+    worker: str
+    model: str  # as a `Submit` names it
+    lane: Lane
+    count: int
+
+
+class Waiting(Struct, frozen=True, array_like=True):
+    region: str | None
+    lane: Lane
+    count: int
+    longest: int  # beats
+
+
+class Tasks(Struct, frozen=True, tag="tasks"):
+    """What one dispatcher has under way. Repeated at each beat."""
+
+    replica: str
+    running: tuple[Running, ...]
+    waiting: tuple[Waiting, ...]
+
+
 class Leading(Struct, frozen=True, tag="leading"):
     """From the replica whose reconciler decides. Repeated at each beat."""
 
@@ -76,7 +100,7 @@ class Revoked(Struct, frozen=True, tag="revoked"):
     id: str
 
 
-BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Leading | Revoked
+BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Tasks | Leading | Revoked
 Handler = Callable[[BusMessage], None]
 
 

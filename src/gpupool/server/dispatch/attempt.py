@@ -9,6 +9,7 @@ from typing import Literal, Self
 from gpupool.protocol.events import Accepted, Event, Failed, Output, TaskError
 from gpupool.protocol.frames import WINDOW, AttemptId, Credit, Release, Standing, Submit, ToWorker
 from gpupool.protocol.tasks import GenerateTask, Task
+from gpupool.server.dispatch.choice import load
 from gpupool.server.dispatch.machine import Offer
 from gpupool.server.dispatch.speed import Speed, slowdown
 
@@ -77,6 +78,11 @@ class Attempt:
     @property
     def speed(self) -> Speed:
         return self._stopwatch.read()
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it began, or was last heard of, well within the silence that loses a worker."""
+        return self._silent_beats < self._patience // 2
 
     def lender(self, token: int) -> str:
         """The worker to credit with the nth token. A ring's members take turns, by their layers."""
@@ -194,7 +200,7 @@ class _Stopwatch:
             else:
                 self._steps += 1
                 self._tokens += max(body.token_counts().values(), default=1)
-                self._step_seconds += elapsed / slowdown(min(offer.urgent + offer.batched, offer.max_batch))
+                self._step_seconds += elapsed / slowdown(min(load(offer, "batch"), offer.max_batch))
         if isinstance(body, Output) and body.last and body.deltas:
             computed = self._prompt_tokens - body.deltas[-1].cached
             if computed >= _LEAST_PREFILL and task.n == 1:

@@ -91,7 +91,10 @@ def must_preempt(offer: Offer) -> bool:
 
 
 def load(offer: Offer, lane: Lane) -> float:
-    return offer.urgent + offer.batched * (1.0 if lane == "batch" else _BATCH_WEIGHT)
+    urgent, batched = offer.urgent, offer.batched
+    if others := offer.elsewhere:
+        urgent, batched = urgent + others.total() - others["batch"], batched + others["batch"]
+    return urgent + batched * (1.0 if lane == "batch" else _BATCH_WEIGHT)
 
 
 def predicted_finish(demand: Demand, offer: Offer, cached: int, assumed: Speed) -> float:

@@ -13,8 +13,9 @@ from gpupool.protocol.events import Failed, TaskError
 from gpupool.protocol.task_types import needed_type
 from gpupool.protocol.tasks import Task
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import CATALOGUE, POOL, Bus, BusMessage, Catalogue, Presence
+from gpupool.server.bus import CATALOGUE, CENSUS, POOL, Bus, BusMessage, Catalogue, Presence
 from gpupool.server.dispatch import choice, names
+from gpupool.server.dispatch.census import Census
 from gpupool.server.dispatch.demand import Demand, Needs
 from gpupool.server.dispatch.pool import Pool
 from gpupool.server.dispatch.prospect import Prospect, busy
@@ -31,6 +32,7 @@ class Dispatcher:
     def __init__(self, bus: Bus, timing: Timing) -> None:
         self.pool = Pool(timing.beats(timing.silence))
         self.seating = Seating(self.pool, bus, timing)
+        self.census = Census(self.pool, self.seating, bus, timing.beats(timing.silence))
         self.timing = timing
         self.tally = Tally()
         self.stopping = False
@@ -45,6 +47,7 @@ class Dispatcher:
         async with (
             self._bus.subscribe(POOL, self._hear),
             self._bus.subscribe(CATALOGUE, self._learn),
+            self._bus.subscribe(CENSUS, self.census.hear),
             self._bus.subscribe(switchboard.subject, switchboard.hear),
             asyncio.TaskGroup() as group,
         ):
@@ -151,26 +154,27 @@ class Dispatcher:
             for machine in self.pool.machines.values()
             if machine.lending and (caller.allow_guests or not machine.worker.guest)
         ]
-        machines.sort(key=lambda machine: (round_trip(region, machine.region), machine.tasks.total()))
+        machines.sort(key=lambda machine: (round_trip(region, machine.region), machine.all_tasks.total()))
         return [machine.worker for machine in machines]
 
     def beat(self) -> None:
         """Advance every deadline by one beat."""
         for news in self.pool.beat():
-            self._hear(news)
+            self._hear(news, silent=True)
         for machine in self.pool.machines.values():
             if machine.age(self.timing.beat):
                 self.seating.reconsider(machine)
         self.seating.switchboard.beat()
         self.seating.beat()
+        self.census.beat()
 
-    def _hear(self, news: BusMessage) -> None:
+    def _hear(self, news: BusMessage, silent: bool = False) -> None:
         assert isinstance(news, Presence)
         known = self.pool.machines.get(news.worker)
         link = known.worker.link if known else news.link
         if machine := self.pool.hear(news):
             if link != news.link or not news.online:
-                self.seating.switchboard.lose(link)
+                self.seating.switchboard.lose(link, silent)
             self.seating.follow(machine)
 
     def _learn(self, catalogue: BusMessage) -> None:

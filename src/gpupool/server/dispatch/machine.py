@@ -26,6 +26,7 @@ class Offer:
     urgent: int = 0  # sequences of live requests and jobs
     batched: int = 0  # sequences of batch lines
     alone: Lane | None = None  # the lane of a crash's suspect that has the engine to itself
+    elsewhere: Counter[Lane] = field(default_factory=Counter)  # other replicas' tasks, as of a beat ago
     loads_asked: int = 0  # since its state last changed
     ring: RingView | None = None  # that the reconciler has formed for this head
 
@@ -104,6 +105,11 @@ class Machine:
     @property
     def lending(self) -> bool:
         return self.worker.online and self.worker.status.lending.state == "online"
+
+    @property
+    def all_tasks(self) -> Counter[Lane]:
+        """With those of the other replicas."""
+        return sum((offer.elsewhere for offer in self.offers.values()), self.tasks)
 
     def follow(self, news: Presence) -> None:
         known, self.worker = self.worker, news

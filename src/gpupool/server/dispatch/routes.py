@@ -55,7 +55,7 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
         country=status.country,
         city=status.city,
         hardware=status.hardware,
-        running_tasks=machine.tasks.total(),
+        running_tasks=machine.all_tasks.total(),
         seats=status.lending.seats,
         loaded_models=list(dict.fromkeys(each.model for each in loaded)),
         loading_models=[each.model for each in models if each.state == "loading"],
@@ -82,7 +82,7 @@ def _engine(model: ModelStatus, offer: Offer | None) -> EngineView:
         info.kernels,
         info.context,
         info.spilled_bytes,
-        offer.tasks if offer else 0,
+        offer.tasks + offer.elsewhere.total() if offer else 0,
         decode,
         prefill,
         model.type,
@@ -98,11 +98,10 @@ def _regions(dispatcher: Dispatcher, backlog: Backlog) -> list[RegionQueue]:
     for machine in dispatcher.pool.machines.values():
         if machine.worker.online:
             workers[machine.region] += machine.lending
-            running[machine.region].update(machine.tasks.elements())
-    for claim in dispatcher.seating.queue:
-        needs = claim.demand.needs
-        waiting[needs.region][needs.lane] += 1
-        longest[needs.region] = max(longest[needs.region], claim.waited)
+            running[machine.region].update(machine.all_tasks.elements())
+    for each in dispatcher.census.waiting():
+        waiting[each.region][each.lane] += each.count
+        longest[each.region] = max(longest[each.region], each.longest)
     for region, lane, count in backlog:
         waiting[region and region.casefold()][lane] += count
     return [

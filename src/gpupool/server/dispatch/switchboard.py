@@ -58,9 +58,12 @@ class Switchboard:
         line = max(lines, key=lambda each: each.task.alone and each.offer is offer)
         line.fail(AttemptLost("it made way for a live request"))
 
-    def lose(self, link: str) -> None:
+    def lose(self, link: str, silent: bool) -> None:
+        """A task that came after the silence began did not cause it. A lost replica silences many at once."""
         for attempt in self._attempts.pop(link, {}).values():
-            attempt.fail(AttemptLost("its worker was lost", "vanished"))
+            attempt.fail(
+                AttemptLost("its worker was lost", None if silent and attempt.is_fresh else "vanished")
+            )
 
     def hear(self, report: BusMessage) -> None:
         assert isinstance(report, Report)
