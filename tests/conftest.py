@@ -8,6 +8,9 @@ import torch
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
+from gpupool.server.store.database import sqlite_url
+from tests.services import Nats, Postgres
+
 # Without a card, Triton's kernels run in its interpreter, which must be chosen before anything imports it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,3 +25,36 @@ def smol():
     files = ["*.json", "model.safetensors", "merges.txt"]
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=["*/*"]))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def nats_server():
+    with Nats() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """A test may leave it stopped or frozen, as it may `nats`."""
+    yield postgres_server
+    postgres_server.start()
+
+
+@pytest.fixture
+def nats(nats_server):
+    yield nats_server
+    nats_server.start()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """Of an empty database of each kind."""
+    if request.param == "sqlite":
+        return sqlite_url(tmp_path / "pool.db")
+    return request.getfixturevalue("postgres").new_database()

@@ -73,7 +73,8 @@ class _Service:
         return (self.folder / "log").read_text()
 
     def start(self):
-        """Returns once it answers. Does nothing more to one that runs already."""
+        """Returns once it answers. One that runs already is only thawed."""
+        self.thaw()
         if not self.running:
             with (self.folder / "log").open("a") as log:
                 options = {"stdout": log, "stderr": log, "cwd": self.folder, "start_new_session": True}

@@ -17,6 +17,8 @@ from gpupool.protocol.events import TaskError
 from gpupool.protocol.tasks import GenerateTask, TextPrompt
 from gpupool.protocol.timing import Timing
 from gpupool.server.bus import LocalBus
+from gpupool.server.nats import open_nats
+from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.serve import serve
 from gpupool.server.site import open_site
 from gpupool.server.terms import LIVE
@@ -45,19 +47,26 @@ def stalled(at=2, **script):
     return task(tokens=at + 9, fault="stall", at=at, **script)
 
 
-class LossyBus(LocalBus):
-    def __init__(self):
-        super().__init__()
+class LossyBus:
+    """It publishes on `sender` and listens on `receiver`. By default both are one local bus."""
+
+    def __init__(self, sender=None, receiver=None):
+        self.sender = sender or LocalBus()
+        self.subscribe = (receiver or self.sender).subscribe
         self.drops = lambda message: False
         self.published = []
         self.dropped = []
+
+    @property
+    def connected(self):
+        return self.sender.connected
 
     def publish(self, subject, message):
         self.published.append(message)
         if self.drops(message):
             self.dropped.append(message)
         else:
-            super().publish(subject, message)
+            self.sender.publish(subject, message)
 
     def frames(self, kind):
         return [each.frame for each in self.published if isinstance(getattr(each, "frame", None), kind)]
@@ -71,9 +80,9 @@ class LossyBus(LocalBus):
 class Rig:
     """`server` is what `serve` gave, `key` is the admin's, and `workers` holds each worker by name."""
 
-    def __init__(self, folder, timing, stack):
+    def __init__(self, folder, timing, stack, bus=None):
         self.folder, self.timing, self.stack = folder, timing, stack
-        self.bus = LossyBus()
+        self.bus = bus or LossyBus()
         self.workers = {}
 
     def data(self, name):
@@ -129,13 +138,13 @@ class Rig:
 
 
 @asynccontextmanager
-async def server(folder, **timing):
+async def server(folder, *, bus=None, database_url=None, data=None, **timing):
     async with AsyncExitStack() as stack:
-        rig = Rig(folder, replace(QUICK, **timing), stack)
-        data = DataDir(folder / "server")
+        rig = Rig(folder, replace(QUICK, **timing), stack, bus)
+        data = data or DataDir(folder / "server")
         site = stack.enter_context(open_site(data))
         rig.url, rig.port = site.url, site.listener.getsockname()[1]
-        rig.server = await stack.enter_async_context(serve(site, data, rig.bus, rig.timing))
+        rig.server = await stack.enter_async_context(serve(site, data, rig.bus, rig.timing, database_url))
         rig.dispatcher, rig.key = rig.server.dispatcher, rig.server.admin_key
         headers = {"Authorization": f"Bearer {rig.key}"}
         client = httpx2.AsyncClient(base_url=rig.url, headers=headers, trust_env=False, timeout=60)
@@ -149,3 +158,24 @@ async def pool(folder, **timing):
     async with server(folder, **timing) as rig:
         await rig.add_worker()
         yield rig
+
+
+@asynccontextmanager
+async def replica(folder, name, database_url, nats, **timing):
+    """One of several servers. Their engines share a journal, and each has a data folder of its own."""
+    data = DataDir(folder / f"server-{name}")
+    shared = await shared_secrets(database_url, data, None, None)
+    async with (
+        open_nats(nats.url, shared.bus_key, replace(QUICK, **timing)) as bus,
+        server(folder, bus=LossyBus(bus), database_url=database_url, data=data, **timing) as rig,
+    ):
+        rig.database_url = database_url
+        yield rig
+
+
+@asynccontextmanager
+async def replicas(folder, postgres, nats, url=None, **timing):
+    """Two, by default on a new database, where the first leads."""
+    url, timing = url or postgres.new_database(), {"beat": 0.05} | timing
+    async with replica(folder, "a", url, nats, **timing) as a, replica(folder, "b", url, nats, **timing) as b:
+        yield a, b

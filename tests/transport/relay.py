@@ -42,6 +42,7 @@ async def relay_to(port, rate=None):
     """`rate` is in bytes a second, each way."""
     relay = Relay(port, rate)
     async with await asyncio.start_server(relay.accept, "127.0.0.1", limit=_CHUNK) as listener:
+        relay.listener = listener
         relay.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
         yield relay
         relay.cut()

@@ -7,6 +7,14 @@ import typer
 
 DRAIN_SECONDS = 300
 
+
+def _or_from_dotenv(option: typer.CallbackParam, value: str | None) -> str | None:
+    """Flags are parsed before `.env` is loaded, and a URL that was overlooked would start an empty pool."""
+    from gpupool.config.sources import read_dotenv
+
+    return value or read_dotenv().get(str(option.envvar))
+
+
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 PublicUrl = Annotated[str | None, typer.Option(help="The URL by which other machines reach this server.")]
@@ -20,6 +28,7 @@ DatabaseUrl = Annotated[
     str | None,
     typer.Option(
         envvar="GPUPOOL_DATABASE_URL",
+        callback=_or_from_dotenv,
         help="postgresql://USER:PASSWORD@HOST/NAME. Default: an SQLite file in the data folder.",
     ),
 ]
@@ -27,6 +36,7 @@ NatsUrl = Annotated[
     str | None,
     typer.Option(
         envvar="GPUPOOL_NATS_URL",
+        callback=_or_from_dotenv,
         help="nats://HOST:4222, by which the servers on one PostgreSQL database act as one.",
     ),
 ]

@@ -106,6 +106,12 @@ def read_yaml(file: Path) -> Draft:
 
 def load_dotenv(keep_back: Container[str] = ()) -> dict[str, str]:
     """Read `.env`, and give the environment those of its variables that it lacks, but for `keep_back`."""
+    values = read_dotenv()
+    os.environ.update({n: v for n, v in values.items() if n not in keep_back and not os.environ.get(n)})
+    return values
+
+
+def read_dotenv() -> dict[str, str]:
     if not DOTENV.is_file():  # A virtual environment is sometimes given this name.
         return {}
     data = _read(DOTENV)
@@ -119,9 +125,7 @@ def load_dotenv(keep_back: Container[str] = ()) -> dict[str, str]:
             line = binding.original.line + statement.removesuffix(statement.lstrip()).count("\n")
             raise ConfigError(f"{DOTENV}, line {line} cannot be read: write it as NAME=value")
     parsed = dotenv.dotenv_values(stream=io.StringIO(text, newline=None))
-    values = {name: value for name, value in parsed.items() if value}
-    os.environ.update({n: v for n, v in values.items() if n not in keep_back and not os.environ.get(n)})
-    return values
+    return {name: value for name, value in parsed.items() if value}
 
 
 def _read(file: Path) -> bytes:

@@ -251,3 +251,16 @@ async def test_a_worker_that_acknowledges_no_release_cannot_keep_prompts_in_the_
     assert (client.done, len(stage.dispatcher.seating.switchboard.attempts())) == (True, 1)
     await stage.pass_seconds(1)
     assert not stage.dispatcher.seating.switchboard.attempts()
+
+
+async def test_workers_that_fell_silent_together_are_not_laid_to_one_task(stage):
+    """As those of a lost replica do."""
+    first, client = await begun(stage)
+    others = [await stage.worker(name) for name in "ab"]
+    for worker in (first, *others):
+        worker.frozen = True
+        await stage.pass_seconds(stage.timing.beat)
+    await stage.pass_seconds(stage.timing.silence + stage.timing.beat)
+    heir = await stage.worker("heir")
+    assert [len(worker.submitted) for worker in (*others, heir)] == [1, 1, 1]
+    assert client.stream.vanished == ["boot of first"]

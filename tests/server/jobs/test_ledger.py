@@ -2,11 +2,15 @@
 
 import asyncio
 import sqlite3
+import time
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from sqlalchemy import event, insert, select
 
 from gpupool.api.service import Caller
+from gpupool.protocol.events import TaskError
 from gpupool.protocol.limits import Limits
 from gpupool.server.jobs import forecast, ledger
 from gpupool.server.jobs.ledger import Ending, Queue
@@ -17,8 +21,8 @@ QUEUE = Queue("queue", "key", "batch", "model")
 
 
 @pytest.fixture
-async def db(tmp_path):
-    async with open_database(sqlite_url(tmp_path / "pool.db")) as db:
+async def db(database_url):
+    async with open_database(database_url) as db:
         yield db
 
 
@@ -96,6 +100,17 @@ async def test_servers_that_claim_at_once_share_the_jobs_out(db):
     assert await db.read(ledger.open_queues) == []
 
 
+async def test_writers_at_once_cannot_together_pass_a_keys_limit(db):
+    def enter(name, connection):
+        ledger.count_in(connection, replace(QUEUE, id=name), 1, 1, Limits(max_queued_lines=2))
+        time.sleep(0.02)  # the others count meanwhile, unless they are made to wait
+
+    outcomes = await asyncio.gather(
+        *(db.write(partial(enter, name)) for name in "abcd"), return_exceptions=True
+    )
+    assert [type(each) for each in outcomes].count(TaskError) == len(await db.read(ledger.open_queues)) == 2
+
+
 async def test_a_jobs_cost_does_not_grow_with_the_queue(tmp_path):
     """Counted in the steps of SQLite's virtual machine."""
 
@@ -126,7 +141,8 @@ def test_the_pace_leaves_out_the_time_when_nothing_ran():
 
 async def test_more_leases_are_renewed_than_one_statement_can_name(db):
     def renew(connection):
-        connection.connection.driver_connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 4000)
+        if not db.shared:
+            connection.connection.driver_connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 4000)
         return ledger.renew(connection, claims, 500)
 
     await fill(db, 2500)

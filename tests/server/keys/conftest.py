@@ -13,6 +13,7 @@ from gpupool.api.service import ModelCard
 from gpupool.protocol.events import Accepted, Delta, Output
 from gpupool.protocol.frames import ModelStatus, Status
 from gpupool.protocol.limits import Limits
+from gpupool.protocol.timing import Timing
 from gpupool.server.bus import Catalogue, LocalBus, Presence
 from gpupool.server.keys import Keys, Meter, key_routes
 from gpupool.server.store.database import open_database, sqlite_url
@@ -48,6 +49,8 @@ class CuedStream:
 
 
 class CuedDispatcher:
+    timing = Timing()
+
     def __init__(self):
         self.admission = ()
         self.script = ["w1"] * 3
@@ -97,13 +100,20 @@ class Server(SimpleNamespace):
 
 
 @pytest.fixture
-def start(tmp_path):
+def kind():
+    """Of the database. A test that is to run on both takes it as a parameter."""
+    return "sqlite"
+
+
+@pytest.fixture
+def start(tmp_path, kind, request):
     """Each call starts a server on the test's one database."""
     file = tmp_path / "pool.db"
+    database = sqlite_url(file) if kind == "sqlite" else request.getfixturevalue("postgres").new_database()
 
     @asynccontextmanager
     async def start(interval=NEVER, patience=60):
-        async with open_database(sqlite_url(file), patience) as db:
+        async with open_database(database, patience) as db:
             dispatcher, keys = CuedDispatcher(), Keys(db, ADMIN_KEY, LocalBus())
             meter = Meter(dispatcher, keys, db, interval)
             app = create_app(meter)

@@ -8,9 +8,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import Engine, create_mock_engine, event
-from sqlalchemy.dialects import sqlite
-from sqlalchemy.sql import TextClause
 
 from gpupool.protocol.events import TaskError
 from gpupool.server.keys import ledger, meter
@@ -18,6 +15,7 @@ from tests.api.wire import error_of, raw_post
 from tests.server.store.locks import locked
 
 COUNTS = ("requests", "prompt_tokens", "completion_tokens", "total_tokens")
+ON_BOTH = pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 
 
 def table(rows, *labels):
@@ -29,6 +27,7 @@ async def total(server, **query):
     return counts
 
 
+@ON_BOTH
 async def test_usage_divides_by_key_user_and_model(server):
     key = await server.make_key(name="lab")
     await server.ask(key, user="ann", model="QUICK")
@@ -46,6 +45,7 @@ async def test_usage_divides_by_key_user_and_model(server):
     assert all(row["key_id"] and row["model"] and row["worker_id"] for row in await server.usage())
 
 
+@ON_BOTH
 async def test_each_lender_is_credited_with_its_part_of_an_answer(server):
     server.dispatcher.script = ["w1", "w1", "w2"]
     await server.ask(server.admin_key)
@@ -53,6 +53,7 @@ async def test_each_lender_is_credited_with_its_part_of_an_answer(server):
     assert rows == [("w1", "name of w1", 1, 5, 2, 7), ("w2", "name of w2", 0, 0, 1, 1)]
 
 
+@ON_BOTH
 async def test_a_cancelled_or_broken_answer_counts_and_a_refusal_does_not(server):
     server.dispatcher.script = ["w1", "w1", asyncio.Event()]
     body = json.dumps({"model": "quick", "prompt": "Once", "stream": True}).encode()
@@ -68,6 +69,7 @@ async def test_a_cancelled_or_broken_answer_counts_and_a_refusal_does_not(server
     assert await total(server) == (2, 10, 3, 13)
 
 
+@ON_BOTH
 async def test_a_range_takes_its_first_minute_and_not_its_last(server, monkeypatch):
     for moment in (1_800_000_059, 1_800_000_060, 1_800_000_120):  # 2027-01-15, from 08:00:59 UTC
         with monkeypatch.context() as patch:
@@ -83,6 +85,7 @@ async def test_a_range_takes_its_first_minute_and_not_its_last(server, monkeypat
         assert (await total(server, **query))[0] == requests
 
 
+@ON_BOTH
 async def test_a_wrong_query_is_named(server):
     wrong = [{"group_by": "key,colour"}, {"since": "May"}, {"format": "xls"}, {"since": 9, "until": 8}]
     for query in wrong:
@@ -90,6 +93,7 @@ async def test_a_wrong_query_is_named(server):
         assert error_of(response, 400)["param"] == next(iter(query))
 
 
+@ON_BOTH
 async def test_text_stays_text_in_a_spreadsheet(server):
     plain, formulas = ['a,"b"\r\nc', "张三"], ["=1+1", "+1", "-1", "@A1", "\t=1", "\r=1", " =1"]
     key = await server.make_key(name="=A1")
@@ -165,30 +169,16 @@ async def test_a_batch_counts_once_though_its_writer_is_cancelled_and_more_arriv
     assert [(await server.ask(key)).status_code for _ in range(2)] == [200, 429]
 
 
-@pytest.fixture
-def statements():
-    seen = []
+@ON_BOTH
+async def test_a_batch_counts_once_though_its_commit_was_not_heard_of(server, monkeypatch):
+    async def unheard(work):
+        await write(work)
+        raise TaskError("unavailable", "The connection was lost.")
 
-    def note(connection, statement, *rest):
-        seen.append(statement)
-
-    event.listen(Engine, "before_execute", note)
-    yield seen
-    event.remove(Engine, "before_execute", note)
-
-
-async def test_every_statement_compiles_for_postgresql(server, statements):
-    key = await server.make_key(models=["quick"], token_budget=99)
-    await server.ask(key)
-    await server.usage(since=1, until=2**32)
-    await server.keys.refresh()
-    await server.admin.delete(f"/api/v1/keys/{key.id}")
-    for route in ("keys", "audit?before=2"):
-        await server.admin.get(f"/api/v1/{route}")
-    assert not any(isinstance(statement, TextClause) for statement in statements)
-    portable = [statement for statement in statements if not isinstance(statement, sqlite.Insert)]
-    engine = create_mock_engine("postgresql://", lambda statement, *_: portable.append(statement) or [])
-    ledger._write(engine, {ledger.Account(0, "", "", "", ""): ledger.Amounts()}, {})
-    sql = [str(statement.compile(engine)) for statement in portable]
-    assert {text.split()[0] for text in sql} == {"SELECT", "INSERT", "UPDATE"}
-    assert any("ON CONFLICT" in text for text in sql)
+    write = server.db.write
+    await server.ask(server.admin_key)
+    with monkeypatch.context() as patch:
+        patch.setattr(server.db, "write", unheard)
+        await server.meter.settle()
+    await server.ask(server.admin_key)
+    assert await total(server) == (2, 10, 6, 16)

@@ -1,21 +1,17 @@
-"""Opening a database, refusing one that is not ours to change, and transactions under strain."""
+"""Opening an SQLite database, and refusing a file or a URL that will not do."""
 
-import asyncio
 import sqlite3
 import stat
 import sys
-import threading
 from contextlib import closing
 
 import pytest
-from sqlalchemy import func, insert, select, text, update
-from sqlalchemy.exc import IntegrityError, OperationalError
+from sqlalchemy import func, select, text
 
 from gpupool.protocol.events import TaskError
 from gpupool.server import audit
 from gpupool.server.store import migrations, schema
 from gpupool.server.store.database import DatabaseError, open_database, sqlite_url
-from tests.server.store.locks import locked
 
 
 @pytest.fixture
@@ -98,36 +94,6 @@ async def test_a_tilde_in_a_url_is_the_home_folder(tmp_path, monkeypatch):
         assert (tmp_path / "pool.db").exists()
 
 
-async def test_a_transaction_that_raises_leaves_nothing(db):
-    def fail(connection):
-        note(connection)
-        raise LookupError
-
-    with pytest.raises(LookupError):
-        await db.write(fail)
-    assert await db.read(count) == 0
-
-
-async def test_writers_that_read_first_neither_deadlock_nor_lose_an_update(path):
-    def increase(connection):
-        seen = connection.scalar(select(schema.audit.c.at))
-        connection.execute(update(schema.audit).values(at=seen + 1))
-
-    async with open_database(sqlite_url(path), 60) as one, open_database(sqlite_url(path), 60) as other:
-        await one.write(lambda c: c.execute(insert(schema.audit).values(at=0, action="", subject="")))
-        await asyncio.gather(*(db.write(increase) for _ in range(40) for db in (one, other)))
-        assert await one.read(lambda connection: connection.scalar(select(schema.audit.c.at))) == 80
-
-
-async def test_a_lock_refuses_writers_and_lets_readers_by(db):
-    with locked(db.engine.url.database):
-        failures = await asyncio.gather(*(db.write(note) for _ in range(20)), return_exceptions=True)
-        assert await db.read(count) == 0
-    assert {error.failure.code for error in failures} == {"unavailable"}
-    assert "too many" in str(failures[-1])  # it did not wait out the lock once for each writer before it
-    await db.write(note)
-
-
 async def test_a_full_database_refuses_the_write_and_keeps_the_rest(db):
     def overflow(connection):
         connection.execute(text("PRAGMA max_page_count = 1"))  # it stops at the present size
@@ -138,30 +104,6 @@ async def test_a_full_database_refuses_the_write_and_keeps_the_rest(db):
         await db.write(overflow)
     assert raised.value.failure.code == "storage_full"
     assert await db.read(count) == 1
-
-
-async def test_a_mistake_is_no_outage_and_shows_no_values(db):
-    with pytest.raises(OperationalError):
-        await db.read(lambda connection: connection.execute(text("SELECT * FROM nowhere")))
-    with pytest.raises(IntegrityError) as raised:
-        await db.write(lambda connection: audit.record(connection, None, "a private prompt"))
-    assert "private" not in str(raised.value)
-
-
-async def test_closing_waits_for_a_transaction_whose_caller_left(path):
-    begun, go_on = threading.Event(), threading.Event()
-
-    def slow(connection):
-        begun.set()
-        go_on.wait()
-        note(connection)
-
-    async with open_database(sqlite_url(path)) as db:
-        writing = asyncio.create_task(db.write(slow))
-        await asyncio.to_thread(begun.wait)
-        writing.cancel()
-        asyncio.get_running_loop().call_soon(go_on.set)
-    assert run_outside(path, "SELECT count(*) FROM audit") == [(1,)]
 
 
 @pytest.mark.parametrize("journal", ["WAL", "DELETE"])
@@ -192,18 +134,6 @@ async def test_a_damaged_database_is_refused_untouched(path, damage):
     assert "damaged" in await untouched_refusal(path)
 
 
-async def test_a_migration_that_fails_applies_nothing(path, monkeypatch):
-    upgrade = migrations.upgrade
-
-    def fail_at_the_end(connection):
-        upgrade(connection)
-        connection.execute(text("DROP TABLE nowhere"))
-
-    monkeypatch.setattr(migrations, "upgrade", fail_at_the_end)
-    assert "nowhere" in await refusal(sqlite_url(path))
-    assert run_outside(path, "SELECT name FROM sqlite_master") == []
-
-
 @pytest.mark.parametrize(
     "url",
     [
@@ -229,7 +159,7 @@ async def test_a_bad_url_is_told_the_right_forms_without_its_password(url, tmp_p
 
 async def test_a_missing_driver_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    assert "psycopg" in await refusal("postgresql://me:hunter2@127.0.0.1/pool")
+    assert "[scale]" in await refusal("postgresql://me:hunter2@127.0.0.1/pool")
 
 
 async def test_a_path_that_cannot_be_a_file_is_named(tmp_path):

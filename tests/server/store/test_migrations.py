@@ -1,20 +1,18 @@
-"""The revisions build exactly the tables that the code uses, and PostgreSQL can take both."""
+"""The revisions build exactly the tables that the code uses, on SQLite and on PostgreSQL."""
 
 import importlib
-import io
 import pkgutil
 
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
-from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import create_mock_engine, inspect
+from sqlalchemy import inspect
 
 import gpupool.server
 from gpupool.server.store import migrations
-from gpupool.server.store.database import open_database, sqlite_url
+from gpupool.server.store.database import open_database
 from gpupool.server.store.schema import metadata
 
 
@@ -26,7 +24,7 @@ def every_table():
             importlib.import_module(module.name)
 
 
-async def test_the_revisions_build_what_the_metadata_describes(tmp_path):
+async def test_the_revisions_build_what_the_metadata_describes(database_url):
     def compare(connection):
         options = {"version_table": migrations.VERSION_TABLE, "compare_server_default": True}
         assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
@@ -34,36 +32,25 @@ async def test_the_revisions_build_what_the_metadata_describes(tmp_path):
             built = inspect(connection).get_pk_constraint(name)
             assert built["constrained_columns"] == table.primary_key.columns.keys()
 
-    async with open_database(sqlite_url(tmp_path / "pool.db")) as db:
+    async with open_database(database_url) as db:
         await db.read(compare)
 
 
-async def test_a_database_of_any_earlier_revision_is_brought_up_with_its_rows(tmp_path, monkeypatch):
+def empty(connection):
+    for name in inspect(connection).get_table_names():
+        connection.exec_driver_sql(f"DROP TABLE {name}")
+
+
+async def test_a_database_of_any_earlier_revision_is_brought_up_with_its_rows(database_url, monkeypatch):
     scripts = ScriptDirectory.from_config(migrations.alembic_config())
     upgrade = command.upgrade
     for script in scripts.walk_revisions():
-        url = sqlite_url(tmp_path / f"{script.revision}.db")
         with monkeypatch.context() as patch:
             patch.setattr(command, "upgrade", lambda config, _, to=script.revision: upgrade(config, to))
-            async with open_database(url) as db:
+            async with open_database(database_url) as db:
                 await db.write(lambda c: c.exec_driver_sql("INSERT INTO audit VALUES (7, 0, '', '')"))
-        async with open_database(url) as db:
+        async with open_database(database_url) as db:
             tables = await db.read(lambda connection: inspect(connection).get_table_names())
             assert set(tables) == {*metadata.tables, migrations.VERSION_TABLE}
             assert await db.read(lambda c: c.exec_driver_sql("SELECT id FROM audit").scalar()) == 7
-
-
-def test_every_table_and_revision_compiles_for_postgresql():
-    described = []
-    engine = create_mock_engine("postgresql://", lambda ddl, *_: described.append(ddl.compile(engine).string))
-    metadata.create_all(engine, checkfirst=False)
-
-    migrated = io.StringIO()
-    options = {"as_sql": True, "output_buffer": migrated, "target_metadata": metadata}
-    scripts = ScriptDirectory.from_config(migrations.alembic_config())
-    with Operations.context(MigrationContext.configure(dialect_name="postgresql", opts=options)):
-        for script in reversed(list(scripts.walk_revisions())):
-            script.module.upgrade()
-
-    for sql in ("".join(described), migrated.getvalue()):
-        assert sql.count("CREATE TABLE") == len(metadata.tables)
+            await db.write(empty)
