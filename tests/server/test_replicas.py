@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from gpupool.protocol.events import TaskError
 from gpupool.protocol.frames import LINK_PATH
 from gpupool.protocol.rings import Hop
 from gpupool.server.bus import Catalogue, Revoked
@@ -168,3 +169,20 @@ async def test_while_postgresql_is_away_each_counts_alone_and_a_member_can_link(
         await eventually(lambda: b.http.get("/api/v1/keys"), lambda keys: keys.is_success)
         usage = await eventually(lambda: b.http.get("/api/v1/usage?group_by=key"), lambda it: it.json())
         assert [(row["key_id"], row["requests"]) for row in usage.json()] == [(key_id, 2)]
+
+
+async def test_a_lost_replica_gives_up_its_tasks_and_its_keys_slots(tmp_path, postgres, nats):
+    async def refuse(work):
+        raise TaskError("unavailable", "It is cut off.")
+
+    async with replicas(tmp_path, postgres, nats, silence=1.5, unread=3600) as (a, b):
+        await serving(a, b)
+        _, narrow = await new_key(a, max_concurrent=1)
+        held = await ask(b, narrow, stream=True, **STALL)
+        assert await statuses(ask(a, narrow)) == {429: 1}
+        await until(lambda: a.offers("one")[0].elsewhere.total())
+        b.bus.drops, b.server.jobs.db.write = lambda message: True, refuse
+        await until(lambda: a.journal("cancelled"))
+        await eventually(lambda: ask(a, narrow), lambda reply: reply.is_success)
+        del b.server.jobs.db.write
+        await held.aclose()

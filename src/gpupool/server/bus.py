@@ -19,6 +19,7 @@ RECONCILER = "reconciler"  # the subject of `InUse` and `Edited`
 ELECTION = "election"
 REVOKED = "revoked"
 CENSUS = "census"  # the subject of `Tasks`
+DEPARTED = "departed"
 PRIVATE = ("link.", "dispatch.")  # a subject that begins so has one listener in the whole pool
 
 UNSENDABLE = Failed("invalid_request", "The request holds text that is not Unicode or a number past 64 bits.")
@@ -82,9 +83,15 @@ class Waiting(Struct, frozen=True, array_like=True):
 class Tasks(Struct, frozen=True, tag="tasks"):
     """What one dispatcher has under way. Repeated at each beat."""
 
-    replica: str
+    replica: str  # the subject of its dispatcher
     running: tuple[Running, ...]
     waiting: tuple[Waiting, ...]
+
+
+class Departed(Struct, frozen=True, tag="departed"):
+    """A dispatcher has fallen silent, so nobody reads what its tasks produce."""
+
+    replica: str
 
 
 class Leading(Struct, frozen=True, tag="leading"):
@@ -100,7 +107,9 @@ class Revoked(Struct, frozen=True, tag="revoked"):
     id: str
 
 
-BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Tasks | Leading | Revoked
+BusMessage = (
+    Presence | Order | Report | Catalogue | InUse | Edited | Hop | Tasks | Departed | Leading | Revoked
+)
 Handler = Callable[[BusMessage], None]
 
 

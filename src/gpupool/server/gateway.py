@@ -22,7 +22,7 @@ from gpupool.protocol.frames import (
 )
 from gpupool.protocol.rings import Hop, Ping
 from gpupool.protocol.timing import Timing
-from gpupool.server.bus import POOL, UNSENDABLE, Bus, BusMessage, Order, Presence, Report
+from gpupool.server.bus import DEPARTED, POOL, UNSENDABLE, Bus, BusMessage, Departed, Order, Presence, Report
 from gpupool.server.relay import Relay
 from gpupool.transport.gauge import answer
 from gpupool.transport.link import Link, Socket, encode
@@ -49,6 +49,7 @@ class Gateway:
         async with (
             self._bus.subscribe(self._subject, self._to_worker),
             self._bus.subscribe(self._relay.subject, self._hop_to_worker),
+            self._bus.subscribe(DEPARTED, self._release_orphans),
         ):
             announcing = asyncio.create_task(self._keep_announcing())
             try:
@@ -85,6 +86,13 @@ class Gateway:
                 self._link.send(encode(frame), lane=frame.attempt)
             except (UnicodeEncodeError, OverflowError):
                 self._from_worker(Events([Event(*frame.attempt, 0, UNSENDABLE)]))
+
+    def _release_orphans(self, news: BusMessage) -> None:
+        """The worker would otherwise keep their seats for as long as it waits for a slow client."""
+        assert isinstance(news, Departed)
+        for attempt, owner in self._owners.items():
+            if owner == news.replica:
+                self._link.send(encode(Release(attempt)))
 
     def _hop_to_worker(self, hop: BusMessage) -> None:
         assert isinstance(hop, Hop)

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gpupool.protocol.lanes import Lane
-from gpupool.server.bus import CENSUS, Bus, BusMessage, Running, Tasks, Waiting
+from gpupool.server.bus import CENSUS, DEPARTED, Bus, BusMessage, Departed, Running, Tasks, Waiting
 from gpupool.server.dispatch.pool import Pool
 from gpupool.server.dispatch.seating import Seating
 
@@ -37,6 +37,7 @@ class Census:
             if self._silent_beats[name] > self._patience:
                 del self._others[name], self._silent_beats[name]
                 self._apply()
+                self._bus.publish(DEPARTED, Departed(name))
         running = self._own_running() if self._others else ()  # a server that is alone need not count
         waiting = tuple(self._own_waiting()) if self._others else ()
         self._bus.publish(CENSUS, Tasks(self._name, running, waiting))

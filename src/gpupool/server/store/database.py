@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,8 @@ _THREADS = 4  # of readers, and of writers where the database takes several at o
 _POSTGRESQL_DISK_FULL, _POSTGRESQL_DEADLOCK, _POSTGRESQL_LOCKED = "53100", "40P01", "55P03"
 _POSTGRESQL_READ_ONLY = "25006"  # as a standby is, until it has been promoted
 _FORMS = "Give --database-url as sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+_KNOCK_SECONDS = 0.25
+_SILENT = "it does not answer"
 _CROWDED = "too many transactions wait for it"
 _MEND = "Put that right, or change --database-url"
 INSTALL_SCALE = 'Install the extra that has it: python -m pip install ".[scale]"'
@@ -51,6 +54,8 @@ class Database:
         self._reading = engine.execution_options(isolation_level="REPEATABLE READ") if self.shared else engine
         self._writing = engine.execution_options(**{sqlite.WRITES: True})
         self._patience = patience
+        self._away = False
+        self._knocking = threading.Lock()
         # Apart, so that writers which wait for a lock hold up no reader.
         self._readers = ThreadPoolExecutor(_THREADS, "database-read")
         self._writers = ThreadPoolExecutor(_THREADS if self.shared else 1, "database-write")
@@ -68,7 +73,10 @@ class Database:
         deadline = time.monotonic() + self._patience
         while True:
             try:
-                with (self._writing if writes else self._reading).begin() as connection:
+                with (
+                    self._connect(self._writing if writes else self._reading) as connection,
+                    connection.begin(),
+                ):
                     return work(connection)
             except NoConnection:
                 raise _unavailable(_CROWDED) from None
@@ -79,8 +87,21 @@ class Database:
                 ):
                     continue
                 if failure := _failure(error):
+                    self._away = self._away or _SILENT in str(failure)
                     raise failure from error
                 raise
+
+    def _connect(self, engine: Engine) -> Connection:
+        """While the database is away only one thread waits for it, so that the others are soon refused."""
+        if not self._away:
+            return engine.connect()
+        if not self._knocking.acquire(timeout=_KNOCK_SECONDS):
+            raise _unavailable(_SILENT)
+        try:
+            connection, self._away = engine.connect(), False
+            return connection
+        finally:
+            self._knocking.release()
 
     async def _run(self, threads: ThreadPoolExecutor, work: Callable[[Connection], T], *, writes: bool) -> T:
         deadline = time.monotonic() + self._patience
@@ -210,7 +231,7 @@ def _failure(error: DBAPIError) -> TaskError | None:
     if state == _POSTGRESQL_READ_ONLY:
         return _unavailable("it takes no writes")
     if isinstance(error, OperationalError) or error.connection_invalidated:
-        return _unavailable("it does not answer")
+        return _unavailable(_SILENT)
     return None
 
 
