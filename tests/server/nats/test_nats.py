@@ -77,7 +77,7 @@ async def test_the_broker_sees_no_text_and_pools_do_not_hear_each_other(nats):
         listening(other, "all", one) as heard,
     ):
         everything = await onlooker.subscribe(">")
-        await onlooker.flush()
+        await until(lambda: one.publish("all", Edited()) or everything.pending_msgs)
         one.publish("all", Revoked("a private prompt" * 100))
         while len((seen := await everything.next_msg(60)).data) < 1600:
             pass

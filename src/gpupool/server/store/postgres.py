@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg.abc import PQGen
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, ExceptionContext, event
 
 T = TypeVar("T")
 
@@ -75,6 +75,14 @@ def configure(engine: Engine, patience: float) -> None:
         driver.execute(_SETTINGS, [str(round(patience * 1000)), str(_ABANDONED_MILLISECONDS)])
         driver.autocommit = False
         return driver
+
+    @event.listens_for(engine, "handle_error")
+    def hide_values(context: ExceptionContext) -> None:
+        """An error's detail can quote a whole row, which would put a job's prompt in the log."""
+        cause = context.original_exception
+        if isinstance(cause, psycopg.Error) and (summary := cause.diag.message_primary):
+            for error in filter(None, (cause, context.sqlalchemy_exception)):
+                error.args = (summary,)
 
 
 def obstacle(connection: Connection) -> str | None:
