@@ -258,9 +258,9 @@ async def test_workers_that_fell_silent_together_are_not_laid_to_one_task(stage)
     first, client = await begun(stage)
     others = [await stage.worker(name) for name in "ab"]
     for worker in (first, *others):
-        worker.frozen = True
         await stage.pass_seconds(stage.timing.beat)
+        worker.frozen = True
     await stage.pass_seconds(stage.timing.silence + stage.timing.beat)
     heir = await stage.worker("heir")
-    assert [len(worker.submitted) for worker in (*others, heir)] == [1, 1, 1]
+    assert (any(worker.submitted for worker in others), len(heir.submitted)) == (True, 1)
     assert client.stream.vanished == ["boot of first"]

@@ -159,11 +159,14 @@ class Line:
         await self._closed.wait()
         raise LineLost(self._complaint)
 
+    async def _ping(self) -> None:
+        await _call(self._client.flush(2**31))  # `_watch` keeps the time
+
     async def _watch(self, group: asyncio.TaskGroup) -> NoReturn:
         """It notices silence sooner than dispatch does, which would otherwise blame the workers for it."""
         seconds = self._timing.silence / 2
         while True:
-            pong = group.create_task(_call(self._client.flush(2**31)))
+            pong = group.create_task(self._ping())
             for _ in range(self._timing.beats(seconds)):
                 await asyncio.sleep(self._timing.beat)
                 if pong.done():
