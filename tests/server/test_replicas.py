@@ -86,7 +86,7 @@ async def test_an_invite_and_revocations_hold_on_the_other(tmp_path, postgres, n
 async def test_files_batches_and_jobs_are_run_once_and_found_on_both(tmp_path, postgres, nats):
     async with replicas(tmp_path, postgres, nats) as (a, b):
         await serving(a, b)
-        file = await upload(a, data := b"0123456789" * 250_000, name := '../"数据".txt')
+        file = await upload(a, data := b"0123456789" * 250_000, name := "../数据; a=b.txt")
         content = (await sdk_of(b).files.content(file.id)).response
         assert (content.content == data, (await sdk_of(b).files.retrieve(file.id)).filename) == (True, name)
         await sdk_of(b).files.delete(file.id)

@@ -262,5 +262,5 @@ async def test_workers_that_fell_silent_together_are_not_laid_to_one_task(stage)
         worker.frozen = True
     await stage.pass_seconds(stage.timing.silence + stage.timing.beat)
     heir = await stage.worker("heir")
-    assert (any(worker.submitted for worker in others), len(heir.submitted)) == (True, 1)
+    assert heir.held[client.id].attempt >= 2
     assert client.stream.vanished == ["boot of first"]
