@@ -71,7 +71,7 @@ async def test_a_stale_attempt_and_a_repeated_event_are_dropped(pool):
             outputs = aiter(stream)
             await anext(outputs)
             link = rig.offers("one")[0].worker.link
-            owner = next(each.reply_to for each in rig.bus.published if hasattr(each, "reply_to"))
+            owner = rig.dispatcher.seating.switchboard.subject
             for sender, attempt, index, text in (
                 (link, 7, 2, "stale"),
                 (link, 0, 1, "repeated"),
