@@ -8,11 +8,12 @@ import typer
 DRAIN_SECONDS = 300
 
 
-def _or_from_dotenv(option: typer.CallbackParam, value: str | None) -> str | None:
+def _or_from_dotenv(context: typer.Context, option: typer.CallbackParam, value: str | None) -> object:
     """Flags are parsed before `.env` is loaded, and a URL that was overlooked would start an empty pool."""
     from gpupool.config.sources import read_dotenv
 
-    return value or read_dotenv().get(str(option.envvar))
+    written = None if value else read_dotenv().get(str(option.envvar))
+    return option.process_value(context, written) if written else value
 
 
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")]
@@ -52,7 +53,10 @@ DrainSeconds = Annotated[
 LogFormat = Annotated[
     Literal["text", "json"] | None,
     typer.Option(
-        envvar="GPUPOOL_LOG_FORMAT", case_sensitive=False, help="Of stderr. JSON follows each request."
+        envvar="GPUPOOL_LOG_FORMAT",
+        callback=_or_from_dotenv,
+        case_sensitive=False,
+        help="Of stderr. JSON follows each request.",
     ),
 ]
 StateFolder = Annotated[

@@ -22,6 +22,7 @@ from gpupool.server.backup import back_up, copy_database, restore
 from gpupool.server.backup.access import opened, tables_of, transaction
 from gpupool.server.backup.taking import _Moment
 from gpupool.server.certificate import own_certificate
+from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.serve import serve
 from gpupool.server.store.database import open_database, parse_url
 from gpupool.server.store.place import note_database, own_url
@@ -87,23 +88,22 @@ def rewritten(path, change):
 async def test_a_live_pool_is_restored_on_the_other_database(tmp_path, postgres, monkeypatch, kinds):
     before, after = (postgres.new_database() if each == "postgresql" else None for each in kinds.split(">"))
     monkeypatch.setattr("tests.server.rig.serve", partial(serve, database_url=before))
+    await shared_secrets(before, data := DataDir(tmp_path / "a" / "server"), "auto", None)
+    pin = own_certificate(data, ["localhost"]).pin
     async with pool(tmp_path / "a") as rig:
-        pin = own_certificate(data := DataDir(rig.folder / "server"), ["pool.example"]).pin
         admin_key, (_, as_user) = rig.key, await new_key(rig, models=["Org/Model"])
         done = await ended(rig, await submit(rig, headers=as_user), as_user)
         batch = await finished(rig, await start(rig, [{"tokens": 2}]))
         file = await sdk_of(rig).files.create(file=("录音.wav", CONTENTS), purpose="user_data")
         running = await begun(rig, await submit(rig, STALL | {"only": "one"}))
-        await asyncio.to_thread(back_up, data, before, saved := tmp_path / "pool.zip")
+        anywhere = DataDir(tmp_path / "elsewhere") if before else data
+        await asyncio.to_thread(back_up, anywhere, before, saved := tmp_path / "pool.zip")
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600
 
     restore(data := DataDir(tmp_path / "b" / "server"), after, saved)
     monkeypatch.setattr("tests.server.rig.serve", partial(serve, database_url=after))
-    with opened(after or own_url(data)) as engine, transaction(engine, writes=False) as connection:
-        identity = _Moment(connection, data)._identity()
-    for name, text in identity.items():  # as a replica takes them from its database
-        data.write(name, text)
-    assert own_certificate(data, ["pool.example"]).pin == pin
+    await shared_secrets(after, data, "auto", None)
+    assert own_certificate(data, ["localhost"]).pin == pin
     async with server(tmp_path / "b", silence=2) as rig:
         assert rig.key == admin_key
         assert await show(rig, done, as_user) == done
@@ -156,10 +156,12 @@ def test_the_commands_report_and_a_lost_file_is_named(old, tmp_path, monkeypatch
     (lost := next((old.path / "files").iterdir())).unlink()
     status, out, err = gpupool("backup", saved)  # over the earlier one
     assert (status, f"Saved to {saved}" in out, lost.name in err) == (1, True, True)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text(f"GPUPOOL_DATABASE_URL=sqlite:///{tmp_path}/restored.db")
     status, out, err = gpupool("restore", saved, data=tmp_path / "new")
     assert (status, "Restored" in out, lost.name in err) == (0, True, True)
     assert gpupool("copy-database", "--to", f"sqlite:///{tmp_path}/copy.db")[0] == 0
-    assert rows_of(f"sqlite:///{tmp_path}/copy.db") == rows_of(own_url(DataDir(tmp_path / "new")))
+    assert rows_of(f"sqlite:///{tmp_path}/copy.db") == rows_of(f"sqlite:///{tmp_path}/restored.db")
 
 
 def test_a_backup_refuses_the_wrong_source_or_file_and_changes_nothing(old, tmp_path, postgres):
