@@ -190,8 +190,8 @@ class StepLoop:
                     self._emit(run, Output(deltas, last=not run.unfinished))
 
     def _advance_choice(self, run: _Run, progress: Progress) -> list[Delta]:
-        if progress.id not in run.unfinished:  # a stop string ended it, earlier in the same draft
-            return []
+        if progress.id not in run.unfinished and progress.id != run.step:
+            return []  # a stop string ended it, earlier in the same draft
         if progress.error is not None:
             raise TaskError("engine_error", progress.error)
         choice = run.unfinished[progress.id]
