@@ -27,7 +27,8 @@ from tests.end_to_end.pool import MODEL, pool
 from tests.server.store.locks import locked
 
 PUBLIC = {"/health", "/ready", "/openapi.json", "/docs"}
-FOR_CLIENTS = ("/v1/", "/api/v1/jobs", "/api/v1/batches")  # any other route must be the admin's alone
+# Any other route must be the admin's alone.
+FOR_CLIENTS = ("/v1/", "/api/v1/jobs", "/api/v1/batches", "/api/v1/routes")
 
 
 async def test_every_route_refuses_no_key_and_each_wrong_kind(tmp_path, monkeypatch):
