@@ -16,11 +16,8 @@ from gpupool.config.sources import read_yaml
 from tests.manual.pages import PAGES, ROOT, examples, prose, text
 
 GPUPOOL = typer.main.get_command(_build(COMMANDS))
-# What stands for the program, and then its arguments, up to a pipe, a comment or the end of a substitution.
-CALL = re.compile(
-    r"(?:(?<!--servers )(?<![\w-])gpupool|sh install\.sh|sh -s --|gpupool-(?:server|worker)) +([a-z][^|#)>&\n]*)",
-    re.M,
-)
+PROGRAM = r"(?<!--servers )(?<![\w-])gpupool|sh install\.sh|sh -s --|gpupool-(?:server|worker)"
+CALL = re.compile(rf"(?:{PROGRAM}) +([a-z][^|)>&\n]*)")  # up to a pipe, or the end of a substitution
 
 
 def parse(words, command=GPUPOOL):
@@ -32,7 +29,7 @@ def parse(words, command=GPUPOOL):
 
 def calls(page):
     lines = "".join(examples(page, "(?:sh|console)")).replace("\\\n", " ")
-    return [shlex.split(found) for found in CALL.findall(lines)]
+    return [shlex.split(found) for found in CALL.findall(re.sub(r"(?m)(^| )#.*", "", lines))]
 
 
 def links(page):

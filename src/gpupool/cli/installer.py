@@ -26,7 +26,7 @@ _NO_TORCH_INDEX = (
 def install(uv: str, source: str) -> Path:
     """As a tool of uv's, in an environment of its own. Gives the program."""
     extras = _extras()
-    flags = ["--quiet"] * (not sys.stderr.isatty()) + ["--compile-bytecode", "--python", sys.base_prefix]
+    flags = ["--quiet"] * (not sys.stderr.isatty()) + ["--python", sys.base_prefix]
     with tempfile.TemporaryDirectory() as folder:
         (pins := Path(folder, "constraints.txt")).write_text(shipped("constraints.txt"), encoding="utf-8")
         flags += ["--constraints", pins.as_uri()]  # uv would split a path at its spaces

@@ -71,7 +71,7 @@ def _install(wheel: Wheel) -> None:
         file.write_bytes(wheel.content)
         listed = wheel.read_metadata(f"{SHIPPED_FOLDER}/{pins.name}")
         pins.write_text(re.sub(r"(?m)^torch==.*", "", listed), encoding="utf-8")
-        flags = ["--compile-bytecode", "--reinstall-package", "gpupool", "--constraints", pins.as_uri()]
+        flags = ["--reinstall-package", "gpupool", "--constraints", pins.as_uri()]
         flags += torch_flags(UV, sys.executable, pins) if _is_installed("torch") else []
         run_uv(pip_install(*flags, f"gpupool{requested(_installed_extras())} @ {file.as_uri()}"))
 
