@@ -15,7 +15,9 @@ async def test_the_first_folders_secrets_become_the_pools_and_anothers_are_set_a
     for data in folders:
         shared = await shared_secrets(url, data, "auto", "pool.example.com")
         with open_site(data, public_url="pool.example.com", tls=shared.tls) as site:
-            seen.add((data.admin_key(), shared.bus_key, site.public_pin, data.read(site.certificate.file.name)))
+            seen.add(
+                (data.admin_key(), shared.bus_key, site.public_pin, data.read(site.certificate.file.name))
+            )
     [(key, _, pin, _)] = seen
     assert (key, bool(pin)) == (keys[0], True)
     assert [file.read_text().strip() for file in tmp_path.glob("*/admin-key.*")] == keys[1:]

@@ -70,7 +70,7 @@ class Office:
                 connection.close()
                 return None
             timeout = func.set_config("idle_session_timeout", str(round(self._lease * 1000)), False)
-            self._term = connection.scalar(select(func.txid_current(), timeout))
+            self._term = int(connection.execute(select(func.txid_current(), timeout)).scalar_one())
             return self._term
         except SQLAlchemyError as error:
             self._leave()

@@ -12,7 +12,7 @@ T = TypeVar("T")
 _QUIET = 2.0  # seconds of silence after which the server is asked whether it is still at work
 # A replica that is frozen or cut off in a transaction keeps its locks from the others for this long.
 _ABANDONED_MILLISECONDS = 10_000
-_DEFAULTS = {  # libpq's own are to wait for ever, or for two hours. The URL may set others
+_DEFAULTS: dict[str, Any] = {  # libpq's own are to wait for ever, or for two hours. The URL may set others
     "application_name": "gpupool",
     "client_encoding": "utf8",
     "connect_timeout": 3,
