@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: up test install lint
+.PHONY: up faults test install lint
 
 up: .venv/worker.installed
 	@exec $(BIN)/gpupool up $(ARGS)
@@ -12,6 +12,9 @@ up: .venv/worker.installed
 # The tests start hundreds of processes, and without bytecode each would compile the package again.
 test: install
 	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+faults: install
+	$(BIN)/python -m tests.faults $(ARGS)
 
 install: .venv/all.installed
 

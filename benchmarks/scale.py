@@ -6,7 +6,6 @@ in this process. A cost is the server's processor time. The exit status is 1 if 
 
 import argparse
 import asyncio
-import resource
 import subprocess
 import sys
 import tempfile
@@ -27,6 +26,7 @@ from sqlalchemy import Connection as Transaction
 from sqlalchemy import insert, select
 
 from gpupool.client import AsyncClient
+from gpupool.host.crowds import prepare_for_crowds
 from gpupool.host.sockets import listen
 from gpupool.protocol.limits import Limits, variable
 from gpupool.server.jobs import ledger
@@ -295,8 +295,7 @@ def main() -> None:
     parser.add_argument("--queued", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     args, verdicts = parser.parse_args(), Verdicts()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    prepare_for_crowds()
     for name in args.parts:
         asyncio.run(parts[name](verdicts, args.queued if name == "jobs" else args.workers, args.rounds))
     sys.exit(verdicts.missed)

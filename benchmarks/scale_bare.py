@@ -11,6 +11,8 @@ from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 from scale_workers import TOKEN
 
+from gpupool.host.crowds import prepare_for_crowds
+
 app = FastAPI()
 _HEAD = {
     "id": "chatcmpl-" + "0" * 32,
@@ -34,5 +36,6 @@ async def chat() -> StreamingResponse:
 
 
 if __name__ == "__main__":
+    prepare_for_crowds()  # as gpupool does
     config = uvicorn.Config(app, access_log=False, log_level="error")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

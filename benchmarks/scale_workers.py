@@ -60,6 +60,7 @@ class Worker:
         self.uplink = uplink
         self.session: Session | None = None
         self.runs: dict[AttemptId, _Run] = {}
+        self._accepted: list[Event] = []  # until the session holds its task
 
     async def serve(self, link: Link[ToWorker]) -> None:
         self.links += 1
@@ -82,7 +83,7 @@ class Worker:
         self.retries += task.attempt > 0
         self.runs[task.id, task.attempt] = _Run(task.sampling.max_tokens - len(task.generated.get(0, ())))
         accepted = Accepted((_PROMPT,), replace(task.sampling, temperature=0.0, seed=0), "scripted")
-        asyncio.get_running_loop().call_soon(sink, [Event(task.id, task.attempt, 0, accepted)])
+        self._accepted.append(Event(task.id, task.attempt, 0, accepted))
 
     def cancel(self, task_id: str, attempt: int) -> None:
         self.runs.pop((task_id, attempt), None)
@@ -111,6 +112,8 @@ class Worker:
             if isinstance(frame, Credit) and (run := self.runs.get(frame.attempt)):
                 run.credit = frame.limit
             session.handle(frame)
+            if self._accepted:
+                session.deliver([self._accepted.pop()])
 
 
 class Fleet:

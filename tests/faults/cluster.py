@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx2
 import psutil
+import torch
+from transformers.utils.logging import disable_progress_bar
 
 from tests.end_to_end.forking import forking
 from tests.end_to_end.launch import Server
@@ -192,9 +194,8 @@ class Cluster:
         self.programs[name] = await asyncio.to_thread(pool.lend, name, gb, **options)
 
     def _make_models(self):
-        import torch
-
         whole, split = self.folder / "whole", self.folder / "split"
+        disable_progress_bar()
         # In 16 bits it runs on the fused path, whose logits do not depend on the batch or the split.
         save_tiny(whole, "llama", _SHAPE | {"tie_word_embeddings": True}, torch.bfloat16)
         sentencepiece().save_pretrained(whole)

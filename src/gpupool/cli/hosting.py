@@ -15,6 +15,7 @@ from gpupool.cli.lifetime import first_of, run_until_stopped, say
 from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir
 from gpupool.config.sources import load_dotenv
+from gpupool.host.crowds import prepare_for_crowds
 from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.host.shell import command_line, pinning_flags
 from gpupool.protocol.timing import Timing
@@ -64,6 +65,7 @@ def run_server(hosting: Hosting, data: DataDir, drain_seconds: float, log_format
 @asynccontextmanager
 async def hosted(hosting: Hosting, data: DataDir, timing: Timing) -> AsyncIterator[Server]:
     """A server that this machine's commands can find."""
+    prepare_for_crowds()
     async with AsyncExitStack() as stack:
         stack.enter_context(data.claim("server"))
         shared = await shared_secrets(hosting.database_url, data, hosting.tls, hosting.public_url)

@@ -15,6 +15,9 @@ Frame = TypeVar("Frame")
 encode = msgspec.msgpack.Encoder().encode
 _HELLO = msgspec.msgpack.Decoder(Hello)
 _SIGN_OF_LIFE = b""  # no frame encodes to this
+# A piece that has already arrived is read without a wait. Hundreds of links that each read all their backlog
+# would keep the event loop from sending a sign of life.
+_PIECES_A_TURN = 16
 
 
 class Socket(Protocol):
@@ -93,12 +96,14 @@ class Link(Generic[Frame]):
     async def _read(self, handle: Callable[[Frame], None]) -> NoReturn:
         assembler = Assembler()
         while True:
-            piece = await self._socket.receive()
-            self.received_bytes += len(piece)
-            message = assembler.feed(piece)
-            self._silent_beats = 0
-            if message:
-                handle(decode(self._decoder, message))
+            for _ in range(_PIECES_A_TURN):
+                piece = await self._socket.receive()
+                self.received_bytes += len(piece)
+                message = assembler.feed(piece)
+                self._silent_beats = 0
+                if message:
+                    handle(decode(self._decoder, message))
+            await asyncio.sleep(0)
 
     async def _write(self) -> NoReturn:
         while True:

@@ -92,16 +92,24 @@ class Attempt:
         return next(each.worker_id for each in self.members if layer < each.layers.end)
 
     async def take(self) -> Accepted | Output:
-        """The next event. Raises `TaskError`, or `AttemptLost`, after all that came before the fault."""
+        """The next event. Raises `TaskError`, or `AttemptLost`, after all that came before the fault.
+
+        Steps that have piled up come as one, so that a server that falls behind spends less on each token.
+        """
         while not self._inbox:
             if self.error:
                 raise self.error
             self._arrival.clear()
             await self._arrival.wait()
-        self._taken += 1
+        bodies = [self._inbox.popleft()]
+        while self._inbox and _is_midway(self._inbox[0]) and _is_midway(bodies[-1]):
+            bodies.append(self._inbox.popleft())
+        self._taken += len(bodies)
         if self._granted - self._taken <= WINDOW // 2 and not self.released:
             self._grant()
-        return self._inbox.popleft()
+        if len(bodies) == 1:
+            return bodies[0]
+        return Output(tuple(delta for each in bodies if isinstance(each, Output) for delta in each.deltas))
 
     def receive(self, event: Event) -> None:
         if self.released or event.index < self.received:
@@ -175,6 +183,18 @@ class Attempt:
         self._send(Credit(self.id, self._granted))
 
 
+def _longest(output: Output) -> int:
+    """The most tokens that it gives to one choice, and at least one."""
+    if len(output.deltas) == 1:
+        return len(output.deltas[0].tokens) or 1
+    return max(output.token_counts().values(), default=1)
+
+
+def _is_midway(body: Accepted | Output) -> bool:
+    """Whether it is a step of one choice that goes on."""
+    return isinstance(body, Output) and len(body.deltas) == 1 and not (body.last or body.deltas[0].finish)
+
+
 class _Stopwatch:
     """Steps are timed only within the first window of events, which no slow reader can hold up."""
 
@@ -199,7 +219,7 @@ class _Stopwatch:
                 self._prefill_seconds = elapsed if offer.tasks == 1 else 0.0
             else:
                 self._steps += 1
-                self._tokens += max(body.token_counts().values(), default=1)
+                self._tokens += _longest(body)
                 self._step_seconds += elapsed / slowdown(min(load(offer, "batch"), offer.max_batch))
         if isinstance(body, Output) and body.last and body.deltas:
             computed = self._prompt_tokens - body.deltas[-1].cached
