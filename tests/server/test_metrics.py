@@ -45,18 +45,19 @@ async def test_answers_queues_and_recoveries_are_counted(tmp_path):
         assert total("tasks_total", model=MODEL, lane="live", outcome="completed") == 1
         assert total("tasks_total", model="", outcome="model_not_found") == 1
         assert (total("prompt_tokens_total"), total("generated_tokens_total")) == (40, 5)
-        assert (total("first_token_seconds_count"), total("token_gap_seconds_count")) == (1, 4)
+        assert total("first_token_seconds_count") == 1
+        assert 1 <= total("token_gap_seconds_count") <= 4  # steps that pile up are one delivery
         assert total("queue_wait_seconds_sum") < total("first_token_seconds_sum") < total("task_seconds_sum")
         assert total("http_requests_total", handler="create_completion", status="404") == 1
         assert (total("workers", status="online"), total("model_engines", model=MODEL)) == (1, 1)
 
-        async with rig.run(stalled(only="one")) as stream:
+        async with rig.run(stalled(at=1, only="one")) as stream:
             outputs = aiter(stream)
-            await anext(outputs), await anext(outputs)
+            await anext(outputs)
             waiting = asyncio.create_task(rig.outcome(task(tokens=1)))
             await submit(rig, region="mars", allow_cross_region=False)
             total = await scrape(rig)
-            assert total("generated_tokens_total") == 7  # before the answer's end
+            assert total("generated_tokens_total") == 6  # before the answer's end
             assert (total("tasks_running", lane="live"), total("tasks_waiting", lane="live")) == (1, 1)
             assert (total("jobs_queued", lane="job"), total("recoveries_total")) == (1, 0)
             await rig.add_worker("two")

@@ -45,8 +45,8 @@ async def test_a_reader_that_wakes_too_late_gets_one_window_and_then_an_error(tm
     async with pool(tmp_path, unread=0.5) as rig, rig.run(task(tokens=10**9)) as stream:
         await until(lambda: rig.journal("cancelled"))
         outputs = aiter(stream)
-        tokens = [(await anext(outputs)).deltas[0].tokens[0] for _ in range(WINDOW - 1)]
-        assert tokens == list(range(WINDOW - 1))
+        tokens = [delta.tokens[0] for delta in (await anext(outputs)).deltas]  # they have piled up
+        assert tokens in (list(range(WINDOW - 1)), list(range(WINDOW)))  # `Accepted` may have freed a credit
         with pytest.raises(TaskError, match="stopped reading"):
             async for _ in outputs:
                 pass

@@ -233,8 +233,18 @@ async def test_an_answer_without_end_is_cut_off_with_an_error(stage, monkeypatch
     worker, client = await begun(stage)
     for _ in range(3):
         worker.say(client.id, Output((Delta(0, text="x" * 400),)))
-    await settle()
+        await settle()
     assert (client.failure.code, len(client.deltas), worker.held) == ("engine_error", 3, {})
+
+
+async def test_steps_that_have_piled_up_are_passed_on_together_and_in_order(stage):
+    worker, client = await begun(stage)
+    before = len(client.deltas)
+    for token in range(5):
+        worker.say(client.id, Output((Delta(0, (token,)),)))
+    await worker.give(client, 5, finish="stop")
+    assert [delta.tokens for delta in client.deltas[before:]] == [(token,) for token in range(6)]
+    assert client.done
 
 
 async def test_a_workers_error_is_kept_short(stage):

@@ -91,7 +91,7 @@ async def test_a_lost_link_comes_back_with_the_model_still_loaded_and_the_stream
             async for output in stream:
                 if not tokens:
                     fault(relay)
-                tokens += output.deltas[0].tokens
+                tokens += [delta.tokens[0] for delta in output.deltas]
         assert (tokens, stream.recoveries) == (list(range(600)), 1)
         assert len(rig.journal("loading")) == 1
 

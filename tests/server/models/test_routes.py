@@ -132,7 +132,7 @@ async def test_a_split_model_moves_to_its_stand_in_though_the_bus_drops_the_firs
         (lost,) = [each.worker for each in view(rig).rings[0].members if each.layers == spare.layers]
         async with rig.run(task("tiny", tokens=200, delay=0.01)) as stream:
             await asyncio.to_thread(request, rig.data(lost), "pause")
-            tokens = [token async for output in stream for token in output.deltas[0].tokens]
+            tokens = [delta.tokens[0] async for output in stream for delta in output.deltas]
         assert (tokens, stream.recoveries) == (list(range(200)), 1)
         assert stream.route == tuple(spare.worker if name == lost else name for name in route)
         assert len(rig.journal("loading")) == 3
