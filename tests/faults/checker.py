@@ -53,15 +53,14 @@ def excuse(history, stream):
         return "no worker came by its deadline" if waited else None
     if _faults(history, began - history.grace, ended, part="replica", action="kill", target=stream.replica):
         return "its replica had only just started"
-    if _was_away(history, "postgres", stream.replica, began, ended):
-        return "PostgreSQL was away"
     return None if all(_served(history, stream.model, began, ended)) else "its model's workers were away"
 
 
 def hits(history):
     """The faults that struck something on which a client's work was running.
 
-    A stream's route is known only until a fault first touches it, so later hits on it are not counted.
+    For PostgreSQL that is any job that had not ended. A stream's route is known only until a fault first
+    touches it, so later hits on it are not counted.
     """
     moved, found = set(), []
     for fault in sorted(history.faults, key=lambda each: each.start):

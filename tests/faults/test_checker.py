@@ -100,6 +100,7 @@ def fault(part, action="kill", target="r1", start=101.0, end=102.0):
         (failed("refused", status=503), kill("a", "b"), "its model's workers were away"),
         (failed("refused", status=500), kill("a", "b"), None),
         (failed("refused", status=503), kill("a"), None),
+        (failed("refused", status=503), fault("postgres"), None),
     ],
 )
 def test_a_stream_may_fail_only_for_a_cause_that_the_promises_allow(seen, faults, why):
