@@ -104,9 +104,10 @@ async def test_a_stream_that_is_cut_off_raises(start):
 
 
 def test_an_engine_reports_on_itself(engine, runner):
-    assert engine.get_cache_stats() == {"hits": 0, "misses": 0, "hit_rate": 0}
+    tiers = {"device_hits": 0, "ram_hits": 0, "disk_hits": 0}
+    assert engine.get_cache_stats() == {"hits": 0, "misses": 0, "hit_rate": 0} | tiers
     runner.stats = RunnerStats(running=2, cache_hits=3, cache_misses=1)
-    assert engine.get_cache_stats() == {"hits": 3, "misses": 1, "hit_rate": 0.75}
+    assert engine.get_cache_stats() == {"hits": 3, "misses": 1, "hit_rate": 0.75} | tiers | {"device_hits": 3}
     assert engine.get_status().items() >= {"loaded": True, "device": "cpu", "running": 2}.items()
     assert engine.backend_type is LLMBackend.NATIVE
     assert engine.get_backend_info().items() >= {"backend": "native", "supports_prefix_caching": True}.items()

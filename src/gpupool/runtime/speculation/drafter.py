@@ -10,7 +10,8 @@ from gpupool.runtime.speculation.draft_model import DraftModel, Shadow
 from gpupool.runtime.speculation.prices import Prices
 
 _ALLOWANCE = 0.02  # of the real model's time, which may go on drafts that fail
-_FIRST_SECONDS, _MOST_SECONDS = 0.1, 10.0  # in the purse
+_FIRST_STEPS = 10  # of the real model, whose time the purse starts with
+_MOST_SECONDS = 10.0  # in the purse
 _FEW_ROWS = 8  # unread ones, which a guess takes along
 _MOST_GUESSES = 64
 _FAINT = 0.05  # a chance that is not worth even idle time
@@ -28,7 +29,8 @@ class Drafter:
         self._chunk = chunk
         self._clock = clock
         self._thrifty = thrifty
-        self._purse = _FIRST_SECONDS
+        self._purse = 0.0
+        self._first_steps = _FIRST_STEPS  # until a step has been timed
         self._prices = Prices()
         self._row_seconds = 0.0  # in a prefill
         self._shadows: dict[Sequence, Shadow] = {}
@@ -49,6 +51,8 @@ class Drafter:
 
     def catch_up(self, shadows: list[Shadow], budget: Budget) -> None:
         """Prefill for the first that is behind, if half the purse would see it through."""
+        self._purse += self._first_steps * budget.price.step
+        self._first_steps = 0
         if not self._pays(dict.fromkeys(shadows, 1.0), budget):
             return
         purse = self._purse if self._thrifty else math.inf
