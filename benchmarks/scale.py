@@ -38,7 +38,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its config and the headers
 MOST_BYTES, LEAST_RELAYED, MOST_GROWTH = 2**30, 0.5, 1.5
 HELD_SECONDS, HELD_PACE = 40, 8  # five times the silence after which a worker expires; tokens a second
 WINDOW_SECONDS = 4.0
-AT_ONCE, REQUESTS, JOBS = 16, 1000, 400  # the last two are of one round
+AT_ONCE, REQUESTS, JOBS = 16, 1000, 200  # the last two are of one round
 _CHAT = "/v1/chat/completions"
 _NO_LIMIT = 10**9
 

@@ -28,6 +28,8 @@ async def run(folder, seed, faults, sabotages):
             for rounds in schedule(seed, faults, pool.cast):
                 if not await it.bout(rounds):
                     break
+                breaches = check(it.history)
+                print(f"{len(it.history.faults)} faults so far, and {len(breaches)} breaches", flush=True)
             await it.end()
         finally:
             (folder / "history.json").write_bytes(msgspec.json.encode(it.history))

@@ -171,10 +171,11 @@ class Dispatcher:
     def _hear(self, news: BusMessage, silent: bool = False) -> None:
         assert isinstance(news, Presence)
         known = self.pool.machines.get(news.worker)
-        link = known.worker.link if known else news.link
+        before = known.worker if known else news
         if machine := self.pool.hear(news):
-            if link != news.link or not news.online:
-                self.seating.switchboard.lose(link, silent)
+            if before.link != news.link or not news.online:
+                alive = news.online and news.status.boot == before.status.boot
+                self.seating.switchboard.lose(before.link, silent, alive)
             self.seating.follow(machine)
 
     def _learn(self, catalogue: BusMessage) -> None:

@@ -58,12 +58,14 @@ class Switchboard:
         line = max(lines, key=lambda each: each.task.alone and each.offer is offer)
         line.fail(AttemptLost("it made way for a live request"))
 
-    def lose(self, link: str, silent: bool) -> None:
-        """A task that came after the silence began did not cause it. A lost replica silences many at once."""
+    def lose(self, link: str, silent: bool, alive: bool) -> None:
+        """A task that came after the silence began did not cause it. A lost replica silences many at once.
+
+        Nor has any task ended a worker that is `alive` on a new link.
+        """
         for attempt in self._attempts.pop(link, {}).values():
-            attempt.fail(
-                AttemptLost("its worker was lost", None if silent and attempt.is_fresh else "vanished")
-            )
+            innocent = alive or (silent and attempt.is_fresh)
+            attempt.fail(AttemptLost("its worker was lost", None if innocent else "vanished"))
 
     def hear(self, report: BusMessage) -> None:
         assert isinstance(report, Report)
