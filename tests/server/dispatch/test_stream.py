@@ -3,13 +3,15 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from gpupool.protocol.events import Accepted, Delta, Failed, Output
 from gpupool.protocol.frames import Lending
 from gpupool.protocol.tasks import Sampling, TextPrompt, TokenPrompt
+from gpupool.server.bus import POOL
 from gpupool.server.dispatch import delivered
 from gpupool.server.dispatch.stream import MAX_VANISHED
-from tests.server.dispatch.puppets import PROMPT, settle
+from tests.server.dispatch.puppets import PROMPT, presence, settle
 
 CRASHED = Failed("engine_crashed", "The engine stopped.")
 
@@ -180,6 +182,17 @@ async def test_a_task_that_kills_each_worker_is_stopped_before_it_has_killed_the
         await kill(stage, workers[client.route], client)
     assert (client.failure.code, len(client.error.vanished)) == ("unavailable", MAX_VANISHED)
     assert sum(len(worker.submitted) for worker in workers.values()) == MAX_VANISHED
+
+
+async def test_workers_that_only_move_to_another_replica_are_not_held_against_a_task(stage):
+    workers = {name: await stage.worker(name) for name in "abcd"}
+    client = await stage.ask()
+    for _ in range(MAX_VANISHED):
+        stage.bus.publish(POOL, replace(presence(client.route), link="link.elsewhere", since=2.0))
+        await settle()
+    await workers[client.route].end(client)
+    assert client.done
+    assert [len(worker.submitted) for worker in workers.values()] == [1] * 4
 
 
 async def test_an_engines_own_error_is_not_tried_again(stage):
