@@ -35,6 +35,13 @@ def test_by_default_every_engine_comes_and_the_driver_picks_torch(asked):
     assert "ziglang" not in command
 
 
+def test_running_it_again_loses_no_extra(asked, tmp_path):
+    (tmp_path / "gpupool").mkdir()
+    receipt = '[tool]\nrequirements = [{ name = "gpupool", extras = ["scale", "worker"] }]'
+    (tmp_path / "gpupool" / "uv-receipt.toml").write_text(receipt)
+    assert "gpupool[worker,vision,image,whisper,embedding,scale] @" in asked()
+
+
 def test_ziglang_comes_where_no_compiler_works(asked):
     assert "--with ziglang" in asked(CC="false")
 

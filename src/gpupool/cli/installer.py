@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -25,7 +26,7 @@ _NO_TORCH_INDEX = (
 
 def install(uv: str, source: str) -> Path:
     """As a tool of uv's, in an environment of its own. Gives the program."""
-    extras = _extras()
+    extras = _named_extras() if os.environ.get("GPUPOOL_EXTRAS") else _default_extras(uv)
     flags = ["--quiet"] * (not sys.stderr.isatty()) + ["--python", sys.base_prefix]
     with tempfile.TemporaryDirectory() as folder:
         (pins := Path(folder, "constraints.txt")).write_text(shipped("constraints.txt"), encoding="utf-8")
@@ -93,12 +94,22 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def _extras() -> list[str]:
-    named = os.environ.get("GPUPOOL_EXTRAS", "").lower().replace(",", " ").split()
+def _default_extras(uv: str) -> list[str]:
+    """Every engine, and those of the install that this one replaces."""
+    receipt = Path(_ask([uv, "tool", "dir"]).stdout.strip(), "gpupool", "uv-receipt.toml")
+    try:
+        earlier = tomllib.loads(receipt.read_text(encoding="utf-8"))["tool"]["requirements"][0]["extras"]
+    except (OSError, ValueError, LookupError):
+        earlier = []
+    return list(dict.fromkeys([*ENGINE_EXTRAS, *earlier]))
+
+
+def _named_extras() -> list[str]:
+    named = os.environ["GPUPOOL_EXTRAS"].lower().replace(",", " ").split()
     known = metadata.metadata("gpupool").get_all("Provides-Extra") or []
     if unknown := set(named) - {*known, "none"}:
         raise GpupoolError(f"GPUPOOL_EXTRAS names {min(unknown)!r}. Choose from {', '.join(known)} and none")
-    return [each for each in named or ENGINE_EXTRAS if each != "none"]
+    return [each for each in named if each != "none"]
 
 
 def _builds_kernels() -> bool:
