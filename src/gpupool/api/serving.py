@@ -38,7 +38,7 @@ async def serving(app: ASGIApp, listener: socket.socket, **options: Any) -> Asyn
     config = uvicorn.Config(
         app,
         lifespan="off",
-        ws=_WebSocket,
+        ws=options.pop("ws", _WebSocket),
         log_config=None,
         access_log=False,
         server_header=False,
