@@ -106,6 +106,7 @@ async def test_a_requests_id_comes_back_and_reaches_the_worker(tmp_path, caplog)
         refused = await rig.http.get("/v1/models", headers={"Authorization": "", "X-Request-Id": "nobody"})
         assert (refused.status_code, refused.headers["x-request-id"]) == (401, "nobody")
 
+        await rig.http.delete(f"/api/v1/keys/{rig.key}")
         await ended(rig, await submit(rig, headers={"X-Request-Id": "of-a-job"}))
         assert sent() == "of-a-job"
         [line] = await lines_of(rig, (await finished(rig, await start(rig, [{}]))).output_file_id)

@@ -15,6 +15,7 @@ from gpupool.host.logs import request_id, trace
 ID_HEADER = "X-Request-Id"
 
 _FIT_ID = re.compile(r"[!-~]{1,200}")
+_SECRET = re.compile(r"\b(gp[a-z]?-)[\w.=-]{40,}")  # a key or a token, sent by mistake in place of its id
 _PROBES = frozenset({"/health", "/ready", "/metrics"})
 
 
@@ -55,7 +56,7 @@ class Traffic:
                     "request.ended",
                     name,
                     method=scope["method"],
-                    path=scope["path"][:200],
+                    path=_SECRET.sub(r"\1***", scope["path"][:1000])[:200],
                     status=status,
                     key_id=_key_id(scope),
                     seconds=round(time.monotonic() - began, 4),

@@ -24,7 +24,7 @@ def backup(
     from gpupool.server.backup import back_up
 
     manifest = back_up(DataDir(data_dir), database_url, file.expanduser())
-    report(manifest, f"Saved to {file}.", as_json)
+    report(manifest, f"Saved to {manifest.saved_as(file)}.", as_json)
     if manifest.lost_files:
         raise GpupoolError("The backup holds all but those contents. Check that --data-dir is the server's")
 

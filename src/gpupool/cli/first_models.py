@@ -1,9 +1,12 @@
 """The models that a worker starts with: those that its owner named, or else the best that suit it."""
 
+import logging
+
 from gpupool.cli.lifetime import first_of, say
-from gpupool.cli.terminal import tell
+from gpupool.cli.terminal import inert
 from gpupool.config import WorkerConfig
 from gpupool.errors import ModelError
+from gpupool.host.logs import announce
 from gpupool.protocol.assignments import Card
 from gpupool.worker.catalog import shortlist
 from gpupool.worker.model import Model
@@ -43,7 +46,7 @@ async def load_first_models(worker: Worker, config: WorkerConfig, chat: bool = T
         except ModelError as error:
             if not usable and model is first[-1][0]:
                 raise
-            tell(f"Going on without {model.name}: {error}")
+            _warn(f"Going on without {model.name}: {error}")
     return usable
 
 
@@ -100,6 +103,10 @@ async def _load(worker: Worker, model: Model, untried: list[str]) -> Model:
         except ModelError as error:
             if not untried:
                 raise
-            tell(f"Passing over {model.status.model}: {error}")
+            _warn(f"Passing over {model.status.model}: {error}")
             worker.discard(model)
             model = worker.add({**model.keys, "model_id": untried.pop(0)}, model.kind)
+
+
+def _warn(message: str) -> None:
+    announce(inert(" ".join(message.splitlines())), logging.WARNING)

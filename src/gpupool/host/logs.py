@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Literal
@@ -27,6 +28,14 @@ def log_to_stderr(level: int, form: LogFormat = "text") -> None:
 def log_format() -> LogFormat:
     """The one in force, for a child process to follow."""
     return "json" if any(isinstance(each.formatter, _JSON) for each in logging.root.handlers) else "text"
+
+
+def announce(line: str, level: int = logging.INFO) -> None:
+    """For a person at the terminal, even where no log is set up. A JSON log takes it as one of its lines."""
+    if log_format() == "json":
+        logging.getLogger("gpupool").log(level, "%s", line)
+    else:
+        print(line, file=sys.stderr, flush=True)
 
 
 def trace(event: str, request: str, **fields: object) -> None:

@@ -3,7 +3,6 @@
 import errno
 import io
 import shutil
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -14,6 +13,7 @@ from pathlib import Path
 import httpx2
 
 from gpupool.errors import ModelError
+from gpupool.host.logs import announce
 from gpupool.hub.identity import span_digest
 from gpupool.hub.outlines import Header, header_in
 from gpupool.hub.selection import Wanted, spell_bytes
@@ -92,7 +92,7 @@ class Source(ABC):
                 )
             if self._storage:
                 self._storage.claim(self._name, {**to_come, **copies}, spare)
-            print(f"Downloading {self._name} ({spell_bytes(size)}) to {self._cache}", file=sys.stderr)
+            announce(f"Downloading {self._name} ({spell_bytes(size)}) to {self._cache}")
             threads = stack.enter_context(ThreadPoolExecutor(_CONNECTIONS))
             meter = Meter(self._name, sum(target.size for target in targets), listeners(self._progress))
             stack.enter_context(closing(meter))

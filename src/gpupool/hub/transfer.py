@@ -12,6 +12,7 @@ from typing import NamedTuple
 import httpx2
 from tqdm import tqdm
 
+from gpupool.host.logs import log_format
 from gpupool.hub.storage import partial_of, size_of
 
 Progress = Callable[[int, int], None]  # the bytes done, and those of the whole download
@@ -80,7 +81,7 @@ class Meter:
             unit_scale=True,
             unit_divisor=1024,
             mininterval=interval,
-            disable=total < _BAR_FROM_BYTES,
+            disable=total < _BAR_FROM_BYTES or log_format() == "json",
         )
 
     def add(self, size: int) -> None:

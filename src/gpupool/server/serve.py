@@ -26,7 +26,7 @@ from gpupool.server.routes import readiness_routes
 from gpupool.server.sessions import session_routes
 from gpupool.server.site import Site
 from gpupool.server.store.database import open_database
-from gpupool.server.store.place import FILES_FOLDER, note_database, own_url
+from gpupool.server.store.place import FILES_FOLDER, default_url, note_database
 from gpupool.transport.pieces import PIECE_BYTES
 
 
@@ -64,7 +64,7 @@ async def serve(
     limits, admin_key = Limits(), data.admin_key()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        db = await enter(open_database(database_url or own_url(data)))
+        db = await enter(open_database(database_url or default_url(data)))
         note_database(data, db.engine.url)
         dispatcher, keys, enrolment = Dispatcher(bus, timing), Keys(db, admin_key, bus), Enrolment(db, bus)
         meter = Meter(dispatcher, keys, db)

@@ -25,7 +25,7 @@ from gpupool.server.certificate import own_certificate
 from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.serve import serve
 from gpupool.server.store.database import open_database, parse_url
-from gpupool.server.store.place import note_database, own_url
+from gpupool.server.store.place import default_url, note_database, own_url
 from tests.end_to_end.test_upgrade import MADE, STORED
 from tests.server.batches.test_api import answers, finished, lines_of, sdk_of, start, upload
 from tests.server.jobs.calls import STALL, begun, counted, ended, new_key, show, submit
@@ -119,7 +119,8 @@ async def test_a_live_pool_is_restored_on_the_other_database(tmp_path, postgres,
 async def test_a_copy_to_postgresql_and_back_changes_no_row_and_leaves_its_source(old, postgres, tmp_path):
     untouched, url, back = contents_of(old), postgres.new_database(), DataDir(tmp_path / "back")
     copy_database(old, None, url)
-    assert contents_of(old) == untouched
+    assert untouched.items() <= contents_of(old).items()
+    assert "has moved" in refusal(default_url, old)
     assert "not empty" in refusal(copy_database, old, None, url)
     copy_database(back, url, str(own_url(back)))
 
@@ -153,12 +154,17 @@ def test_the_commands_report_and_a_lost_file_is_named(old, tmp_path, monkeypatch
     saved = tmp_path / "a {b} 备份.zip"
     status, out, _ = gpupool("backup", saved, "--json")
     assert (status, json.loads(out)["files"], json.loads(out)["rows"]["workers"]) == (0, 3, 1)
-    (lost := next((old.path / "files").iterdir())).unlink()
-    status, out, err = gpupool("backup", saved)  # over the earlier one
-    assert (status, f"Saved to {saved}" in out, lost.name in err) == (1, True, True)
+    assert gpupool("backup", saved)[0] == 0  # over the earlier one
+    whole, lost = saved.read_bytes(), next((old.path / "files").iterdir())
+    lost.rename(tmp_path / "aside")
+    status, out, err = gpupool("backup", saved)
+    assert (status, f"Saved to {saved}.incomplete" in out, lost.name in err) == (1, True, True)
+    assert saved.read_bytes() == whole
+    assert "Nothing was copied" in gpupool("copy-database", "--to", f"sqlite:///{tmp_path}/copy.db")[2]
+    (tmp_path / "aside").rename(lost)
     monkeypatch.chdir(tmp_path)
     (tmp_path / ".env").write_text(f"GPUPOOL_DATABASE_URL=sqlite:///{tmp_path}/restored.db")
-    status, out, err = gpupool("restore", saved, data=tmp_path / "new")
+    status, out, err = gpupool("restore", f"{saved}.incomplete", data=tmp_path / "new")
     assert (status, "Restored" in out, lost.name in err) == (0, True, True)
     assert gpupool("copy-database", "--to", f"sqlite:///{tmp_path}/copy.db")[0] == 0
     assert rows_of(f"sqlite:///{tmp_path}/copy.db") == rows_of(f"sqlite:///{tmp_path}/restored.db")
@@ -180,7 +186,7 @@ def test_a_backup_refuses_the_wrong_source_or_file_and_changes_nothing(old, tmp_
     assert contents_of(old) == untouched
 
     note_database(old, parse_url("postgresql://me:secret@db/pool"))
-    assert "last ran on postgresql://me:***@db/pool" in refusal(back_up, old, None, saved)
+    assert "is in postgresql://me:***@db/pool" in refusal(back_up, old, None, saved)
     note_database(old, own_url(old))
     with closing(sqlite3.connect(old.path / "gpupool.db")) as database, database:
         database.execute("UPDATE gpupool_version SET version_num = '9999'")

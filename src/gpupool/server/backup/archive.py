@@ -53,8 +53,14 @@ class Manifest(_Versioned, frozen=True):
     lost_files: list[str]  # that a row names, but whose contents were already gone
     identity: list[str]
 
+    def saved_as(self, path: Path) -> Path:
+        """One that lacks files must not take the place of one that has them."""
+        return path.with_name(f"{path.name}.incomplete") if self.lost_files else path
+
 
 class Writer:
+    manifest: Manifest  # once finished
+
     def __init__(self, zip_file: ZipFile) -> None:
         self._zip = zip_file
 
@@ -72,6 +78,7 @@ class Writer:
         return TableEntry(columns, count)
 
     def finish(self, manifest: Manifest) -> None:
+        self.manifest = manifest
         self.add(_MANIFEST, [msgspec.json.format(msgspec.json.encode(manifest))])
 
 
@@ -123,10 +130,10 @@ def writing(path: Path) -> Iterator[Writer]:
             with os.fdopen(descriptor, "wb") as file:
                 with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as zip_file:
                     zip_file.comment = _MARK
-                    yield Writer(zip_file)
+                    yield (writer := Writer(zip_file))
                 file.flush()
                 os.fsync(descriptor)
-            Path(draft).replace(path)
+            Path(draft).replace(writer.manifest.saved_as(path))
         finally:
             Path(draft).unlink(missing_ok=True)
     except OSError as error:

@@ -17,7 +17,8 @@ from gpupool.server.backup.taking import back_up
 from gpupool.server.batches.blobs import FolderBlobs
 from gpupool.server.batches.database_blobs import put
 from gpupool.server.store import migrations
-from gpupool.server.store.place import FILES_FOLDER, own_url
+from gpupool.server.store.database import parse_url
+from gpupool.server.store.place import FILES_FOLDER, note_database, own_url
 from gpupool.server.store.schema import pool_secrets
 from gpupool.server.store.slices import SLICE
 
@@ -39,8 +40,14 @@ def copy_database(data: DataDir, source_url: str | None, target_url: str) -> Man
     with data.claim("server"), tempfile.TemporaryDirectory(prefix="copy-", dir=data.path) as folder:
         with opened(target_url) as engine, transaction(engine, writes=False) as connection:
             _check_empty(connection)  # before the long part
-        back_up(data, source_url, path := Path(folder) / "pool.zip")
-        return _restore(data, target_url, path)
+        if lost := back_up(data, source_url, path := Path(folder) / "pool.zip").lost_files:
+            raise BackupError(
+                f"Nothing was copied: {data.path} lacks the contents of {lost[0]}. Give the server's "
+                "--data-dir. If they are lost, `gpupool backup` and `gpupool restore` move the rest"
+            )
+        manifest = _restore(data, target_url, path)
+        note_database(data, parse_url(target_url))
+        return manifest
 
 
 def _restore(data: DataDir, database_url: str | None, path: Path) -> Manifest:
