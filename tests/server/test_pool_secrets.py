@@ -7,6 +7,7 @@ from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir
 from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.site import open_site
+from gpupool.server.store.database import open_database
 
 
 async def test_the_first_folders_secrets_become_the_pools_and_anothers_are_set_aside(postgres, tmp_path):
@@ -36,3 +37,10 @@ async def test_an_admin_key_from_the_environment_is_not_stored_and_ends_the_old(
     monkeypatch.delenv("GPUPOOL_ADMIN_KEY")
     with pytest.raises(ConfigError, match="GPUPOOL_ADMIN_KEY"):
         await shared_secrets(url, data, None, None)
+
+
+async def test_a_server_can_tell_that_another_uses_its_database(postgres, tmp_path):
+    url, data = postgres.new_database(), DataDir(tmp_path)
+    assert not (await shared_secrets(url, data, None, None)).in_company
+    async with open_database(url):
+        assert (await shared_secrets(url, data, None, None)).in_company

@@ -69,6 +69,8 @@ async def hosted(hosting: Hosting, data: DataDir, timing: Timing) -> AsyncIterat
     async with AsyncExitStack() as stack:
         stack.enter_context(data.claim("server"))
         shared = await shared_secrets(hosting.database_url, data, hosting.tls, hosting.public_url)
+        if shared.in_company and not hosting.nats_url:
+            log.warning("Another server seems to use this database. To act as one, each needs --nats-url")
         site = stack.enter_context(
             open_site(data, hosting.host, hosting.port, hosting.public_url, shared.tls)
         )

@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 
 _ADMIN_KEY, _BUS_KEY = "admin-key", "bus-key"
 _BY_VARIABLE = ""  # stands for an admin key that is never stored
+_COMPANY = """
+    SELECT count(*) > 0 FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name = 'gpupool' AND pid <> pg_backend_pid()
+"""
 _MOST_SKEW = 2.0  # seconds between clocks
 
 
@@ -32,6 +36,7 @@ _MOST_SKEW = 2.0  # seconds between clocks
 class Shared:
     bus_key: bytes | None  # None: the database is this server's alone
     tls: TlsChoice  # to open the site with
+    in_company: bool = False  # another process of gpupool is connected to the database
 
 
 async def shared_secrets(url: str | None, data: DataDir, tls: TlsChoice, public_url: str | None) -> Shared:
@@ -61,7 +66,7 @@ def _share(data: DataDir, tls: TlsChoice, public_url: str | None, connection: Co
         new.on_conflict_do_update(index_elements=["name"], set_={"text": new.excluded.text}),
         [{"name": name, "text": text} for name, text in kept.items()],
     )
-    return Shared(bytes.fromhex(kept[_BUS_KEY]), tls)
+    return Shared(bytes.fromhex(kept[_BUS_KEY]), tls, connection.exec_driver_sql(_COMPANY).scalar_one())
 
 
 def _admin_key(data: DataDir, known: dict[str, str]) -> str:

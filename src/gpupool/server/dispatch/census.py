@@ -23,6 +23,7 @@ class Census:
         self._name = seating.switchboard.subject
         self._others: dict[str, Tasks] = {}  # these two go by replica
         self._silent_beats: dict[str, int] = {}
+        self._was_connected = True
         self._shared: set[str] = set()  # the workers that run other replicas' tasks
 
     def waiting(self) -> Iterator[Waiting]:
@@ -32,6 +33,9 @@ class Census:
             yield from tasks.waiting
 
     def beat(self) -> None:
+        if self._bus.connected and not self._was_connected:  # the silence was this replica's own
+            self._silent_beats = dict.fromkeys(self._silent_beats, 0)
+        self._was_connected = self._bus.connected
         for name in list(self._others):
             self._silent_beats[name] += 1
             if self._silent_beats[name] > self._patience:

@@ -111,6 +111,7 @@ class Election:
         elif not led and time.monotonic() - asked_at < self._timing.silence / 2:
             self._term, self._locked_at, self._spoke_at = term, asked_at, time.monotonic()
             self._tenures += 1
+            self._bus.publish(ELECTION, Leading(term, True))  # before it decides, so that any other stops
             log.info("This replica now places the pool's models")
 
     async def _await_database(self) -> None:

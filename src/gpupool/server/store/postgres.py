@@ -21,7 +21,8 @@ _DEFAULTS: dict[str, Any] = {  # libpq's own are to wait for ever, or for two ho
     "keepalives_count": 3,
 }
 _SETTINGS = """
-    SELECT set_config('lock_timeout', %s, false),
+    SELECT pg_backend_pid(),
+        set_config('lock_timeout', %s, false),
         set_config('idle_in_transaction_session_timeout', %s, false),
         CASE current_setting('synchronous_commit')
             WHEN 'off' THEN set_config('synchronous_commit', 'on', false)
@@ -34,6 +35,7 @@ class _WatchedConnection(psycopg.Connection[Any]):
     """A frozen server's machine still acknowledges packets, so that no timeout of TCP's would end a wait."""
 
     options: dict[str, Any] | None = None  # for a second connection. None: this is one, and asks no third
+    backend = 0  # its process on the server. Behind a pooler, `info.backend_pid` is a made-up number
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         return super().wait(self._watched(gen), *args, **kwargs)
@@ -60,7 +62,7 @@ class _WatchedConnection(psycopg.Connection[Any]):
             return False
         try:
             with _WatchedConnection.connect(**self.options, autocommit=True) as second:
-                return second.execute(_AT_WORK, [self.info.backend_pid]).rowcount > 0
+                return second.execute(_AT_WORK, [self.backend]).rowcount > 0
         except psycopg.OperationalError:
             return False
 
@@ -72,7 +74,8 @@ def configure(engine: Engine, patience: float) -> None:
     def connect(_: object, __: object, ___: object, given: dict[str, Any]) -> _WatchedConnection:
         driver = _WatchedConnection.connect(**_DEFAULTS | given, autocommit=True)
         driver.options = _DEFAULTS | given
-        driver.execute(_SETTINGS, [str(round(patience * 1000)), str(_ABANDONED_MILLISECONDS)])
+        timeouts = [str(round(patience * 1000)), str(_ABANDONED_MILLISECONDS)]
+        driver.backend = driver.execute(_SETTINGS, timeouts).fetchall()[0][0]
         driver.autocommit = False
         return driver
 
