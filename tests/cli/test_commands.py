@@ -39,7 +39,6 @@ def start(*args, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE):
         stdout=subprocess.PIPE,
         stderr=stderr,
         # A suite that runs in the background would pass on its deafness to Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
 
 

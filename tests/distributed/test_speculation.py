@@ -113,6 +113,6 @@ def test_a_draft_model_with_another_tokenizer_is_refused(folder, tmp_path, layer
     LlamaTokenizer(vocab=ID | {"a": ID["b"], "b": ID["a"]}, merges=[]).save_pretrained(other)
     with (
         pytest.raises(ModelError, match=f"another tokenizer: its token {ID['a']} is 'b', not 'a'"),
-        loaded(folder, layers, draft_model_id=str(other)),
+        loaded(folder, layers, draft_model_id=str(other), draft_tokens="auto"),
     ):
         pass
