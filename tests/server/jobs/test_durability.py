@@ -45,10 +45,12 @@ async def test_jobs_wait_through_a_restart_and_rerun_with_their_seed(tmp_path):
         assert refusal(reply) == (404, "model_not_found")
 
         await rig.add_worker("two")
-        assert (await ended(rig, job))["result"]["response"] == counted(9)
+        rerun = await ended(rig, job)
+        assert rerun["result"]["response"] == counted(9)
+        assert rerun["attempts"] > 1  # it may also have been claimed while the first server stopped
         assert [(await ended(rig, each))["status"] for each in later] == ["completed"] * 2
         seeds = {frame.task.id: frame.task.sampling.seed for frame in rig.bus.frames(Submit)}
-        assert seeds[f"{job['job_id']}-2"] == first.task.sampling.seed
+        assert seeds[f"{job['job_id']}-{rerun['attempts']}"] == first.task.sampling.seed
         assert seeds[f"{later[0]['job_id']}-1"] == 7
         assert seeds[f"{later[1]['job_id']}-1"] not in (None, first.task.sampling.seed)
 
