@@ -43,7 +43,7 @@ def install(file: Path | None, model: str | None, data: DataDir) -> list[str]:
     """It takes over from a worker that runs on this folder. Gives lines for the owner."""
     variables = {name: value for name, value in os.environ.items() if _KEPT.fullmatch(name)}  # before `.env`
     membership(member_settings(file, data, model), data)
-    launch = _Launch(str(Path.cwd()), variables, file and str(file), model)
+    launch = _Launch(str(Path.cwd()), variables, str(file) if file else None, model)
     service, took_over = _service(data), control.request(data, "stop")
     remove(data)
     with data.claim("worker", wait=10):  # once a worker that was stopped has let go
