@@ -1,0 +1,31 @@
+// What the benches with one question and one result share: a form, the result beside it, and who made it.
+
+import { post } from "../api.js";
+import { h } from "../dom.js";
+import { dotted, duration, plural } from "../format.js";
+import { form, submit } from "../forms.js";
+import { route } from "../route.js";
+import { muted } from "../widgets.js";
+
+/** `ask(values)` gives a path and a body. `show(reply, values)` gives the result's elements. */
+export function bench({ fields, verb, hint, ask, show }) {
+  const output = h("div.card.stack.output", { "aria-live": "polite" }, h("p.muted.hint", hint));
+
+  async function run(given) {
+    const [path, body] = ask(given);
+    const [before, began] = [[...output.childNodes], performance.now()];
+    output.replaceChildren(h("p.waiting.hint", "Working. A model that is not loaded yet takes longer"));
+    try {
+      const result = await post(path, body);
+      const moves = result.gpupool.recoveries;
+      const figures = dotted(duration((performance.now() - began) / 1000), moves && `moved ${plural(moves, "time")}`);
+      const names = result.gpupool.route;
+      output.replaceChildren(h("div.stack", show(result, given)), h("footer", route(names), muted(figures)));
+    } catch (error) {
+      output.replaceChildren(...before);
+      throw error;
+    }
+  }
+
+  return h("div.bench", h("div.card", form(run, fields, h("div.row", submit(verb)))), output);
+}

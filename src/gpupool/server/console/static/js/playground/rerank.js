@@ -1,0 +1,24 @@
+// The bench that orders documents by how well they answer a query.
+
+import { area, field, input, lines } from "../forms.js";
+import { bench } from "./bench.js";
+import { scores } from "./scores.js";
+
+const QUERY = "How do I keep a graphics card cool?";
+const EXAMPLE = [
+  "Sourdough needs a warm place to rise.",
+  "To keep a graphics card cool, clean its fans and give the case more airflow.",
+  "A graphics card draws the most power under load.",
+].join("\n");
+
+export const rerankBench = (model) =>
+  bench({
+    fields: [
+      field("Query", input("query", { value: QUERY, required: true })),
+      field("Documents", area("documents", EXAMPLE, { rows: 6, required: true }), "One on each line."),
+    ],
+    verb: "Rank",
+    hint: "Rank the documents to see the best answer first.",
+    ask: ({ query, documents }) => ["v1/rerank", { model: model(), query, documents: lines(documents) }],
+    show: ({ results }) => scores("Relevance", results.map((each) => [each.document.text, each.relevance_score])),
+  });

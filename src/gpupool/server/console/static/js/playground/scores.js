@@ -1,0 +1,10 @@
+// Texts, each with a score of up to 1 drawn as a bar.
+
+import { h } from "../dom.js";
+import { bar } from "../widgets.js";
+
+export function scores(title, pairs) {
+  const line = ([text, score]) =>
+    h("li.gauge", h("div.spread", h("bdi", text), h("b", score.toFixed(2))), bar(Math.max(score, 0) + 1e-6, title));
+  return [h("h2", title), h("ol.scores", pairs.map(line))];
+}
