@@ -6,29 +6,31 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 from gpupool.server.batches import Batches
+from gpupool.server.bus import Bus
 from gpupool.server.console.door import ConsoleDoor
-from gpupool.server.console.files import serve_files
+from gpupool.server.console.files import file_routes
 from gpupool.server.console.passes import Passes
 from gpupool.server.console.routes import console_routes
-from gpupool.server.console.traffic import Traffic
+from gpupool.server.console.sampler import Sampler
 from gpupool.server.console.work import work_routes
 from gpupool.server.dispatch.pool import Pool
+from gpupool.server.dispatch.tally import Tally
 from gpupool.server.jobs import Jobs
 from gpupool.server.keys import Keys
 from gpupool.server.store.database import Database
 
 
 class Console:
-    def __init__(self, db: Database, admin_key: str, traffic: Traffic) -> None:
+    def __init__(self, db: Database, admin_key: str, tally: Tally, bus: Bus) -> None:
         self._passes = Passes(db, admin_key)
         self._admin_key = admin_key
-        self._traffic = traffic
+        self._sampler = Sampler(tally, bus)
 
     def mount(self, app: FastAPI, pool: Pool, keys: Keys, jobs: Jobs, batches: Batches) -> None:
         app.add_middleware(ConsoleDoor, passes=self._passes, admin_key=self._admin_key)
-        app.include_router(console_routes(pool, self._traffic))
+        app.include_router(console_routes(pool, self._sampler))
         app.include_router(work_routes(keys, jobs, batches))
-        serve_files(app)
+        app.include_router(file_routes())
 
     def link(self, url: str) -> str:
         """It signs one browser in. A browser sends no fragment, so no proxy's log holds it."""
@@ -37,5 +39,5 @@ class Console:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self._passes.refresh()
-        async with self._traffic.running():
+        async with self._sampler.running():
             yield

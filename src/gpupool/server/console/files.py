@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Request, Response
 from starlette.staticfiles import StaticFiles
-from starlette.types import Scope
 
 FOLDER = Path(__file__).with_name("static")
 
@@ -30,19 +29,18 @@ _HEADERS = {
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-class _Files(StaticFiles):
-    async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
+def file_routes() -> APIRouter:
+    router, files = APIRouter(include_in_schema=False), StaticFiles(directory=FOLDER)
+
+    @router.api_route("/static/{path:path}", methods=["GET", "HEAD"])
+    async def get_static_file(path: str, request: Request) -> Response:
+        response = await files.get_response(path, request.scope)
         response.headers.update(_HEADERS)
-        if kind := _TYPES.get(Path(path).suffix):
-            response.headers["Content-Type"] = f"{kind}; charset=utf-8"
+        response.headers["Content-Type"] = f"{_TYPES.get(Path(path).suffix, 'text/plain')}; charset=utf-8"
         return response
 
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def get_console(request: Request) -> Response:
+        return await get_static_file("index.html", request)
 
-def serve_files(app: FastAPI) -> None:
-    files = _Files(directory=FOLDER)
-    app.mount("/static", files)
-
-    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def get_page(request: Request) -> Response:
-        return await files.get_response("index.html", request.scope)
+    return router

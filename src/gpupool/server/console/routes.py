@@ -12,7 +12,7 @@ from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.pool_models import ModelState, ModelView, PartView
 from gpupool.server.bus import Presence
 from gpupool.server.console.history import KEPT_SECONDS, SHORTEST_SPAN
-from gpupool.server.console.traffic import Traffic
+from gpupool.server.console.sampler import Sampler
 from gpupool.server.dispatch.pool import Pool
 
 PREFIX = "/api/v1/console"
@@ -20,7 +20,7 @@ PREFIX = "/api/v1/console"
 _BEST_FIRST: tuple[ModelState, ...] = ("ready", "loading", "downloading", "idle")
 
 
-def console_routes(pool: Pool, traffic: Traffic) -> APIRouter:
+def console_routes(pool: Pool, sampler: Sampler) -> APIRouter:
     router = APIRouter(prefix=PREFIX, tags=["console"])
 
     @router.get("/traffic")
@@ -28,7 +28,7 @@ def console_routes(pool: Pool, traffic: Traffic) -> APIRouter:
         _: AdminCaller, seconds: Annotated[int, Query(ge=SHORTEST_SPAN, le=KEPT_SECONDS)] = 600
     ) -> Response:
         """Throughput and the wait for a first token, of all replicas, over the last `seconds`."""
-        return json_response(traffic.history.chart(seconds, time.time()))
+        return json_response(sampler.history.chart(seconds, time.time()))
 
     @router.get("/models")
     async def list_all_models(_: AdminCaller) -> Response:
