@@ -140,7 +140,9 @@ def test_a_model_that_needs_two_machines_shows_its_download_and_who_holds_which_
         expect(row).to_contain_text(f"{member['worker']}layers {start}:{end}")
         track, held = (row.locator(each).bounding_box() for each in (".track", ".held"))
         drawn = held["x"] - track["x"], held["width"]
-        assert [each / track["width"] * LAYERS for each in drawn] == pytest.approx([start, end - start], abs=0.02)
+        assert [each / track["width"] * LAYERS for each in drawn] == pytest.approx(
+            [start, end - start], abs=0.02
+        )
 
     card(page, "wide").get_by_role("link", name="Try it").click()
     answer = say(page, '{"tokens": 3}')
@@ -310,7 +312,9 @@ def test_a_job_and_a_batch_are_submitted_and_give_their_results(page):
     go(page, "Jobs", "Batches")
     for text, shown in (("{", "Line 1: "), (good, "1 of 1 done")):
         press(page, "Upload a batch")
-        page.get_by_label("File").set_input_files({"name": "a.jsonl", "mimeType": "", "buffer": text.encode()})
+        page.get_by_label("File").set_input_files(
+            {"name": "a.jsonl", "mimeType": "", "buffer": text.encode()}
+        )
         press(page, "Upload")
         expect(page.get_by_role("article").first).to_contain_text(shown)
     with page.expect_download() as saved:
@@ -338,7 +342,9 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page):
 
 
 def test_the_browser_lets_no_string_become_markup(page):
-    assert "TrustedHTML" in page.evaluate("() => { try { document.body.innerHTML = 'a' } catch (e) { return e.message } }")
+    assert "TrustedHTML" in page.evaluate(
+        "() => { try { document.body.innerHTML = 'a' } catch (e) { return e.message } }"
+    )
     page.reload()  # by when the browser has logged it
     assert page.faults
     page.faults.clear()

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gpupool.api.errors import json_response
 from gpupool.api.generation import Generation
-from gpupool.api.service import Caller, TaskService, route_header
+from gpupool.api.service import Caller, TaskService, route_header, route_text
 from gpupool.protocol.events import Delta, Output, TaskError
 from gpupool.protocol.tasks import GenerateTask
 
@@ -85,7 +85,11 @@ class GenerationReply(Response):
                 form = self._make_format(generation)
                 await events.start(route_header(stream))
                 await events.write(form.opening())
+                recoveries = stream.recoveries
                 async for output in generation.outputs():
+                    if recoveries != stream.recoveries:  # a comment, which no SDK can mistake for an event
+                        recoveries = stream.recoveries
+                        await events.write(f": moved {route_text(stream)}\n\n".encode())
                     await events.write(form.events(output))
                 ending = form.closing()
         except Exception as error:

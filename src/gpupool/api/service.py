@@ -49,8 +49,12 @@ class TaskStream(Protocol):
         """Ends after the last output, or raises `TaskError`."""
 
 
+def route_text(stream: TaskStream) -> str:
+    return ",".join(quote(name, safe="") for name in stream.route)
+
+
 def route_header(stream: TaskStream) -> dict[str, str]:
-    return {"X-Gpupool-Route": ",".join(quote(name, safe="") for name in stream.route)}
+    return {"X-Gpupool-Route": route_text(stream)}
 
 
 def provenance(stream: TaskStream) -> dict[str, object]:

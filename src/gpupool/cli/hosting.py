@@ -107,7 +107,7 @@ def welcome(server: Server, rows: Sequence[str], model: str | None = None) -> st
     rows = [*rows, f"URL:     {site.url}/v1"]
     if site.public_url != site.url:
         rows.append(f"Public:  {site.public_url}/v1")
-    rows.append(f"Key:     {key}")
+    rows += [f"Key:     {key}", f"Console: {server.console.link(site.url)}"]
     curl = ["curl", f"{site.url}/v1/{'chat/completions' if model else 'models'}"]
     if getproxies():
         curl += ["--noproxy", "*"]

@@ -70,6 +70,14 @@ class Enrolled(Struct, frozen=True):
     guest: bool
 
 
+class OpenInvite(Struct, frozen=True):
+    """An invite that could still join a machine, without its token."""
+
+    worker_id: str
+    guest: bool
+    expires_at: float  # Unix seconds
+
+
 class Join(Struct, frozen=True):
     """The machine chooses its token, so that it can ask again if the reply is lost."""
 

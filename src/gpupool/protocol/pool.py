@@ -52,6 +52,7 @@ class WorkerView(Struct, frozen=True):
     failed_models: list[FailedModel] = []
     engines: list[EngineView] = []
     downloads: dict[str, Download] = {}  # by model
+    lent_bytes: int | None = None  # memory for the pool's models. None: it names its own
 
 
 class LaneCounts(Struct, frozen=True):

@@ -20,6 +20,7 @@ ELECTION = "election"
 REVOKED = "revoked"
 CENSUS = "census"  # the subject of `Tasks`
 DEPARTED = "departed"
+SERVED = "served"
 PRIVATE = ("link.", "dispatch.")  # a subject that begins so has one listener in the whole pool
 
 UNSENDABLE = Failed("invalid_request", "The request holds text that is not Unicode or a number past 64 bits.")
@@ -110,6 +111,17 @@ class Revoked(Struct, frozen=True, tag="revoked"):
 BusMessage = (
     Presence | Order | Report | Catalogue | InUse | Edited | Hop | Tasks | Departed | Leading | Revoked
 )
+class Served(Struct, frozen=True, tag="served"):
+    """What a replica's metrics rose by in one tick of the console's charts."""
+
+    at: int  # the tick's start, in Unix seconds
+    tokens: int
+    requests: int
+    recoveries: int
+    first_tokens: tuple[tuple[float, int], ...]  # seconds, and how many came within them
+
+
+BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Leading | Revoked | Served
 Handler = Callable[[BusMessage], None]
 
 

@@ -14,6 +14,7 @@ from gpupool.protocol.timing import Timing
 from gpupool.server.batches import Batches, batch_routes
 from gpupool.server.batches.database_blobs import open_blobs
 from gpupool.server.bus import Bus, LocalBus
+from gpupool.server.console import Console
 from gpupool.server.direct import direct_routes
 from gpupool.server.dispatch import Dispatcher, pool_routes
 from gpupool.server.enrolment import Enrolment, PackageDoor, door_routes, enrolment_routes
@@ -40,6 +41,7 @@ class Server:
     jobs: Jobs
     registry: Registry
     traffic: Traffic
+    console: Console
 
     async def drain(self, seconds: float) -> None:
         """Take no new task, and give running ones, and then uploads and downloads, that long in all."""
@@ -94,6 +96,8 @@ async def serve(
             session_routes(dispatcher, meter, limits),
         ):
             app.include_router(router)
+        console = Console(db, admin_key, dispatcher.tally, bus)
+        console.mount(app, dispatcher.pool, keys, jobs, batches)
 
         await enter(dispatcher.listening())
         if election:
@@ -102,6 +106,7 @@ async def serve(
         await enter(keys.listening())
         await enter(enrolment.running())
         await enter(meter.running())
+        await enter(console.running())
         tls = site.certificate
         await enter(
             serving(
@@ -116,4 +121,4 @@ async def serve(
         await enter(jobs.running())
         await enter(batches.running())
         stack.callback(dispatcher.stop)
-        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs, registry, traffic)
+        yield Server(site, admin_key, dispatcher, enrolment, keys, jobs, registry, traffic, console)

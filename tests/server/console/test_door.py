@@ -70,7 +70,9 @@ async def test_a_burst_of_wrong_keys_bars_even_the_right_one_but_no_link_or_sess
             assert (await sign_in_bare(rig)).status_code == 401
         token = (await sign_in(rig, rig.key)).json()["token"]
         replies = await asyncio.gather(*(sign_in(rig, f"guess-{each}") for each in range(20)))
-        assert sorted(each.status_code for each in replies) == [401] * PER_ADDRESS + [429] * (20 - PER_ADDRESS)
+        assert sorted(each.status_code for each in replies) == [401] * PER_ADDRESS + [429] * (
+            20 - PER_ADDRESS
+        )
         barred = await sign_in(rig, rig.key)
         assert barred.status_code == 429
         assert 0 < int(barred.headers["Retry-After"]) <= WINDOW

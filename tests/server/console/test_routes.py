@@ -61,7 +61,9 @@ async def test_the_admin_alone_sees_and_cancels_every_keys_work(tmp_path):
         ids = [(await post("/api/v1/jobs", json=job))["job_id"] for _ in range(PAGE + 1)]
         line = json.dumps({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": CHAT})
         file = await post("/v1/files", files={"file": ("a", line)}, data={"purpose": "batch"})
-        batch = await post("/v1/batches", json={"input_file_id": file["id"], "endpoint": "/v1/chat/completions"})
+        batch = await post(
+            "/v1/batches", json={"input_file_id": file["id"], "endpoint": "/v1/chat/completions"}
+        )
 
         paths = (await rig.http.get("/openapi.json")).json()["paths"]
         ours = [(method, path) for path, methods in paths.items() if PREFIX in path for method in methods]
@@ -83,4 +85,7 @@ async def test_the_admin_alone_sees_and_cancels_every_keys_work(tmp_path):
 
         await rig.http.delete(f"/api/v1/keys/{key['id']}")
         assert (await rig.http.get(f"{PREFIX}/jobs/{ids[3]}")).json()["status"] == "cancelled"
-        assert [(await rig.http.get(f"{PREFIX}/jobs/{each}")).status_code for each in ("x", "%00")] == [404, 404]
+        assert [(await rig.http.get(f"{PREFIX}/jobs/{each}")).status_code for each in ("x", "%00")] == [
+            404,
+            404,
+        ]

@@ -39,7 +39,9 @@ def console_routes(pool: Pool, sampler: Sampler) -> APIRouter:
 
 
 def _own_models(pool: Pool) -> list[ModelView]:
-    placed = {(part.worker_id, each.model.casefold()) for each in pool.catalogue.models for part in each.parts}
+    placed = {
+        (part.worker_id, each.model.casefold()) for each in pool.catalogue.models for part in each.parts
+    }
     holders: dict[str, list[tuple[Presence, ModelStatus]]] = defaultdict(list)
     for worker in pool.workers:
         for model in worker.status.models if worker.online else ():

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 
 from gpupool.api.auth import AdminCaller
 from gpupool.api.errors import json_response
+from gpupool.protocol.assignments import Capacity
 from gpupool.protocol.enrolment import Enrolled
 from gpupool.protocol.frames import ModelStatus
 from gpupool.protocol.pool import EngineView, FailedModel, LaneCounts, RegionQueue, WorkerView
@@ -65,7 +66,13 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
             _engine(each, machine.offers.get(each.names[0]) if each.takes_tasks else None) for each in loaded
         ],
         downloads={each.model: each.download for each in downloading if each.download},
+        lent_bytes=status.capacity and _lent(status.capacity),
     )
+
+
+def _lent(capacity: Capacity) -> int:
+    memory = sum(card.memory_bytes for card in capacity.cards)
+    return min(memory, capacity.cap_bytes or memory)
 
 
 def _engine(model: ModelStatus, offer: Offer | None) -> EngineView:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 from sqlalchemy import Connection, Row, insert, select, update
 
-from gpupool.protocol.enrolment import INVITE_PREFIX, Enrolled, Join, Joined, Refusal
+from gpupool.protocol.enrolment import INVITE_PREFIX, Enrolled, Join, Joined, OpenInvite, Refusal
 from gpupool.protocol.events import TaskError
 from gpupool.server import audit
 from gpupool.server.bus import REVOKED, Bus, BusMessage, Revoked
@@ -66,6 +66,12 @@ class Enrolment:
 
         await self._db.write(store)
         return worker_id, secret
+
+    async def open_invites(self) -> list[OpenInvite]:
+        """The first to expire comes first."""
+        query = select(invites).where(invites.c.used_at.is_(None), invites.c.expires_at > time.time())
+        rows = await self._db.read(lambda connection: connection.execute(query.order_by("expires_at")).all())
+        return [OpenInvite(row.id, row.guest, row.expires_at) for row in rows]
 
     async def check_invite(self, secret: str) -> Refusal | None:
         """Refuses a secret that was never an invite. Only `join` can tell whether it is still good."""

@@ -29,6 +29,11 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 def enrolment_routes(enrolment: Enrolment, pool: Pool, site: Site, limits: Limits) -> APIRouter:
     router = APIRouter()
 
+    @router.get("/api/v1/invites")
+    async def list_invites(_: AdminCaller) -> Response:
+        """Those that are neither used nor expired."""
+        return json_response(await enrolment.open_invites())
+
     @router.post("/api/v1/invites", openapi_extra=request_body(InviteRequest))
     async def create_invite(request: Request, _: AdminCaller) -> Response:
         """Its `token` joins one machine. The body may be left out."""
