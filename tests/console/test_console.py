@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.console.browser import DESKTOP, MARKUP, PHONE, card, chromium, go, press, sign_in, visit
 from tests.end_to_end.pool import pool
@@ -342,9 +342,8 @@ def test_the_theme_follows_the_system_until_one_is_chosen(page):
 
 
 def test_the_browser_lets_no_string_become_markup(page):
-    assert "TrustedHTML" in page.evaluate(
-        "() => { try { document.body.innerHTML = 'a' } catch (e) { return e.message } }"
-    )
+    with pytest.raises(Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = 'a'")
     page.reload()  # by when the browser has logged it
     assert page.faults
     page.faults.clear()
