@@ -48,8 +48,9 @@ export function playgroundPage(signal, asked, linked) {
     picker.hidden = !names.size;
     element.hidden &&= !names.size; // what was asked stays, even when its model has gone
     if (!names.size) return missing(type, element.hidden, view.refresh);
-    picker.value = names.has(chosen) ? chosen : nameOf(usable[0]);
-    const { state, problem } = names.get(picker.value);
+    const name = names.has(chosen) ? chosen : nameOf(usable[0]);
+    if (picker.value !== name) picker.value = name;
+    const { state, problem } = names.get(name);
     return state === "unavailable" && notice(problem ?? "No machine can run this model now.", "warn");
   }
 

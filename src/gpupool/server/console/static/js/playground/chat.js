@@ -118,6 +118,7 @@ export function chatBench(model, sees) {
     }
   }
 
+  new ResizeObserver(() => (log.scrollTop = log.scrollHeight)).observe(log); // also on coming back to the page
   restart();
   setRunning(null);
   const attachButton = sees && button("Attach a picture", () => files.click(), { symbol: "picture", compact: true });
