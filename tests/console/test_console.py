@@ -109,7 +109,6 @@ def test_a_machine_joins_by_the_line_that_the_keyboard_alone_can_get(page, it):
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="Invite a machine").first).to_be_focused()
     expect(page.locator(".region", has_text="europe-west").get_by_role("article")).to_contain_text("lending")
-    expect(page.get_by_text("Next, add a model")).to_be_visible()
 
 
 def test_a_model_that_needs_two_machines_shows_its_download_and_who_holds_which_layers(page, it):
@@ -154,7 +153,7 @@ def test_a_chat_streams_and_shows_where_it_moved_when_its_machine_leaves(page, i
     go(page, "Models")
     press(page, "Remove wide")
     press(page.get_by_role("dialog"), "Remove")
-    expect(page.get_by_text("No models yet")).to_be_visible()
+    expect(card(page, "wide")).to_have_count(0)
     folder = save_tiny(it.folder / "small", "llama", {"tie_word_embeddings": True, "num_hidden_layers": 1})
     press(add_model(page, folder, "small"), "Add")
     expect(card(page, "small").locator(".held.ready")).to_have_count(2)

@@ -20,7 +20,7 @@ from gpupool.server.console.throttle import Throttle
 
 SESSION_PATH = "/api/v1/console/session"
 
-_WRONG_KEY = "That is not this pool's admin key. The server prints it as it starts, after `Key:`."
+_WRONG_KEY = "That is not this pool's admin key. No other key can sign in."
 _OLD_LINK = "That link has been used, or has expired. Sign in with the admin key, which is printed beside it."
 _LONGEST_ADDRESS = 64  # a proxy on this machine may name the client as it likes
 

@@ -6,7 +6,7 @@ import { machine, tint } from "./widgets.js";
 
 const SHOWN = 8; // rows, before the rest fold away
 const MOST_CELLS = 96; // more would be thinner than the gaps between them
-const STATES = { idle: "on disk", planned: "planned", loading: "loading", failed: "failed", ready: "" };
+const STATES = { idle: "on disk", loading: "loading", failed: "failed" };
 
 export function progress({ done_bytes: done, total_bytes: total }) {
   return total ? `${Math.min(Math.floor((done * 100) / total), 100)}% of ${bytes(total)}` : "starting";

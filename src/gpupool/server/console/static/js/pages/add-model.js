@@ -33,6 +33,7 @@ export function addModel(model) {
         return toast(`Added ${nameOf(plan)}. Its machines are fetching ${bytes(plan.download_bytes)}.`);
       }
       outcome.replaceChildren(forecast(plan, adding, adopt));
+      outcome.scrollIntoView({ block: "nearest" });
     }
 
     function adopt({ quantization, context }) {
@@ -80,7 +81,6 @@ function forecast(plan, added, adopt) {
     facts({
       Download: bytes(plan.download_bytes),
       Memory: bytes(plan.memory_bytes),
-      Missing: plan.missing_bytes && bytes(plan.missing_bytes),
       Context: hasContext(plan.type) && `${count(plan.context)} tokens`,
       Speed: plan.tokens_per_second && `about ${short(plan.tokens_per_second)} tokens/s`,
       "A long prompt": wait,

@@ -75,7 +75,7 @@ function card(batch, keyName, refresh) {
 function badLines(errors) {
   const rest = errors.length - ERRORS_SHOWN;
   return [
-    errors.slice(0, ERRORS_SHOWN).map(({ line, message }) => notice(line ? `Line ${line}: ${message}` : message, "warn")),
+    errors.slice(0, ERRORS_SHOWN).map(({ message }) => notice(message, "warn")),
     h("p.muted", `${rest > 0 ? `And ${plural(rest, "more bad line")}. ` : ""}Nothing ran. Correct the file, and upload it again.`),
   ];
 }

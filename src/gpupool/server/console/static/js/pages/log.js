@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { date } from "../format.js";
 import { live } from "../live.js";
 import { Pager } from "../pager.js";
-import { empty, header, muted, table, when } from "../widgets.js";
+import { empty, header, muted, table } from "../widgets.js";
 import { keyNames } from "./keys.js";
 
 const PAGE = 50;
@@ -39,7 +39,7 @@ export function logPage(signal) {
     const columns = {
       Action: (entry) => h("b", ACTIONS.get(entry.action) ?? entry.action),
       Subject: subject,
-      When: (entry) => h("span", when(entry.at), muted(` · ${date(entry.at).toLocaleString()}`)),
+      When: (entry) => h("time", date(entry.at).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })),
     };
     const next = entries.length > PAGE && entries[PAGE - 1].id;
     return [table(entries.slice(0, PAGE), columns), pager.buttons(next, view.refresh)];

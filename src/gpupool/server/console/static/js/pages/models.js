@@ -35,10 +35,10 @@ function card(model, refresh) {
     model.quantization,
     model.layers && `${model.layers} layers`,
     hasContext(model.type) && model.context && `${count(model.context)} tokens of context`,
-    model.download_bytes && `${bytes(model.download_bytes)} to download`,
+    model.download_bytes && `${bytes(model.download_bytes)} of files`,
     model.keep_loaded && "kept loaded",
     model.draft && `drafts with ${model.draft}`,
-    !model.added_at && "named by its machines' owners",
+    !model.added_at && "chosen on its machines",
   );
   const title = h("div.row", h("h2", h("bdi", nameOf(model))), badge(model.state));
   return h(

@@ -29,7 +29,7 @@ let lastType = "llm";
 function bench(type) {
   if (!made.has(type)) {
     const picker = h("select.picker", { "aria-label": "Model", hidden: true });
-    made.set(type, { picker, element: h("div", { hidden: true }, BENCHES[type](() => picker.value)) });
+    made.set(type, { picker, element: h("div.stage", { hidden: true }, BENCHES[type](() => picker.value)) });
   }
   return made.get(type);
 }
@@ -38,9 +38,10 @@ export function playgroundPage(signal, asked, linked) {
   const type = (lastType = Object.hasOwn(BENCHES, asked) ? asked : lastType);
   const { picker, element } = bench(type);
   const suits = (model) => !model.needs_guests && (model.type === type || (type === "llm" && model.type === "vision"));
+  const merit = (model) => 4 * (model.state !== "unavailable") + 2 * (model.type === type) + (model.state === "ready");
 
   function render(models) {
-    const usable = models.filter(suits).sort((a, b) => (b.state === "ready") - (a.state === "ready"));
+    const usable = models.filter(suits).sort((a, b) => merit(b) - merit(a));
     const names = new Map(usable.toReversed().map((model) => [nameOf(model), model]));
     const chosen = [...names.keys()].find((name) => encodeURIComponent(name) === linked) ?? picker.value;
     linked = null;

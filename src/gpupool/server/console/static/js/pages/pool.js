@@ -41,7 +41,8 @@ export function poolPage(signal) {
       return empty("pool", "No machines yet", next, inviteButton());
     }
     const matches = (worker) => `${worker.name} ${worker.region} ${worker.status}`.toLowerCase().includes(wanted);
-    const regions = [...Map.groupBy(workers.filter(matches), (worker) => worker.region.toLowerCase())];
+    const shown = workers.filter(matches).sort((a, b) => a.name.localeCompare(b.name));
+    const regions = [...Map.groupBy(shown, (worker) => worker.region.toLowerCase())].sort(([a], [b]) => a.localeCompare(b));
     const search = { type: "search", placeholder: "Name, region or status", "aria-label": "Filter", oninput: filter };
     return [
       !models.length && firstModel(view.refresh),

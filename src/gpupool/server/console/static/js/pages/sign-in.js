@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { field, form, input, submit } from "../forms.js";
 import { notice, words } from "../widgets.js";
 
-const HINT = "`gpupool up` and `gpupool server` print it as they start, after `Key:`.";
+const HINT = "`gpupool up` and `gpupool server` print it as they start.";
 
 export function signInPage(problem, then) {
   const key = input("key", { type: "password", autocomplete: "current-password", required: true });

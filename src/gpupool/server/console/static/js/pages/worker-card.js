@@ -31,14 +31,17 @@ export function workerCard(worker, models, refresh) {
     !away && [memory(worker, models), holdings(worker, models)],
     h(
       "footer",
-      muted(away ? worker.id : load(worker)),
+      muted(away ? worker.id : load(worker, models)),
       button(`Remove ${name}`, revoke, { symbol: "trash", compact: true }),
     ),
   );
 }
 
-function load({ running_tasks: running, seats }) {
-  return dotted(running ? `${plural(running, "task")} running` : "Idle", seats && `at most ${count(seats)} at once`);
+/** A ring's tasks count on its head alone, so a stage with none may well be at work. */
+function load({ id, running_tasks: running, seats }, models) {
+  const stages = models.flatMap((model) => model.rings).flatMap((ring) => ring.members.slice(1));
+  const otherwise = stages.some((stage) => stage.worker_id === id) ? "A stage of a split model" : "Idle";
+  return dotted(running ? `${plural(running, "task")} running` : otherwise, seats && `at most ${count(seats)} at once`);
 }
 
 function memory(worker, models) {

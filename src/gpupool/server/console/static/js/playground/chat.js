@@ -8,7 +8,7 @@ import { button, toast } from "../widgets.js";
 import { Answer } from "./answer.js";
 import { chunks } from "./stream.js";
 
-const IDEAS = ["Why is the sky blue?", "Write a haiku about a sleeping computer.", "Explain a hash table to a child."];
+const IDEAS = ["Why is the sky blue?", "Write a haiku about rain.", "Explain a hash table to a child."];
 const NEAR_END = 80; // pixels from the end within which the log follows a growing answer
 
 function dataUri(file) {
