@@ -126,7 +126,7 @@ def test_a_model_that_needs_two_machines_shows_its_download_and_who_holds_which_
 
     (hold := it.folder / "worker-1" / "download").parent.mkdir()
     hold.touch()
-    it.lend(GARAGE, GB, env=SCRIPTED, engine=True)
+    it.lend(GARAGE, GB, env=SCRIPTED | {"SCRIPTED_NAME": GARAGE}, engine=True)
     rows = card(page, "wide").locator(".layers li")
     expect(rows.filter(has_text=GARAGE)).to_contain_text("downloading, 25%")
     hold.unlink()
@@ -156,25 +156,27 @@ def test_a_chat_streams_and_shows_where_it_moved_when_its_machine_leaves(page, i
     expect(card(page, "wide")).to_have_count(0)
     folder = save_tiny(it.folder / "small", "llama", {"tie_word_embeddings": True, "num_hidden_layers": 1})
     press(add_model(page, folder, "small"), "Add")
-    expect(card(page, "small").locator(".held.ready")).to_have_count(2)
+    expect(card(page, "small").locator(".held.ready")).to_have_count(1)
+    (first,) = (part["worker"] for part in it.placement["parts"] if part["state"] == "ready")
+    (second,) = {ATTIC, GARAGE} - {first}
+    it.stayed = it.named(second)
 
     go(page, "Playground")
     expect(page.get_by_label("Model")).to_have_value("small")
     press(page, "New chat")
-    page.set_extra_http_headers({"X-Gpupool-Region": "europe-west"})  # so that the attic begins
-    answer = say(page, json.dumps({"tokens": 6, "fault": "stall", "at": 3, "only": ATTIC}))
+    answer = say(page, json.dumps({"tokens": 6, "fault": "stall", "at": 3, "only": first}))
     expect(answer.locator(".prose")).to_have_text("0 1 2")
-    expect(answer.locator("footer .machine")).to_have_text(ATTIC)
+    expect(answer.locator("footer .machine")).to_have_text(first)
 
     go(page, "Pool")
-    expect(card(page, ATTIC)).to_contain_text("1 task running")
-    assert it.named(ATTIC).command("leave").returncode == 0
-    expect(card(page, ATTIC)).to_have_count(0)
-    expect(card(page, GARAGE)).to_contain_text("lending")
+    expect(card(page, first)).to_contain_text("1 task running")
+    assert it.named(first).command("leave").returncode == 0
+    expect(card(page, first)).to_have_count(0)
+    expect(card(page, second)).to_contain_text("lending")
 
     go(page, "Playground")
-    expect(answer.locator(".prose")).to_have_text(f"0 1 2 Moved from{ATTIC}to{GARAGE}3 4 5")
-    expect(answer.locator("footer")).to_contain_text(re.compile(f"^{GARAGE}.* 6 tokens"))
+    expect(answer.locator(".prose")).to_have_text(f"0 1 2 Moved from{first}to{second}3 4 5")
+    expect(answer.locator("footer")).to_contain_text(re.compile(f"^{re.escape(second)}.* 6 tokens"))
 
 
 def test_stopping_an_answer_cancels_its_work(page, it):
@@ -182,8 +184,7 @@ def test_stopping_an_answer_cancels_its_work(page, it):
     expect(answer.locator(".prose")).to_have_text("0")
     page.keyboard.press("Escape")
     expect(answer.locator("footer")).to_contain_text("stopped")
-    garage = it.named(GARAGE)
-    garage.wait_for(lambda: garage.journal("submitted")[-1] in garage.journal("cancelled"))
+    it.stayed.wait_for(lambda: it.stayed.journal("submitted")[-1] in it.stayed.journal("cancelled"))
 
 
 def test_the_pool_charts_the_traffic_and_says_why_a_machine_is_not_lending(page, it):
@@ -194,9 +195,9 @@ def test_the_pool_charts_the_traffic_and_says_why_a_machine_is_not_lending(page,
     page.locator(".columns").first.press("ArrowLeft")
     expect(page.locator(".tip:visible")).to_contain_text("tokens/s")
 
-    (focused := page.get_by_role("button", name=f"Remove {GARAGE}")).focus()
-    assert it.named(GARAGE).command("pause").returncode == 0
-    expect(card(page, GARAGE)).to_contain_text(f"Not lending: {it.named(GARAGE).view['reason']}")
+    (focused := page.get_by_role("button", name=f"Remove {it.stayed.name}")).focus()
+    assert it.stayed.command("pause").returncode == 0
+    expect(card(page, it.stayed.name)).to_contain_text(f"Not lending: {it.stayed.view['reason']}")
     expect(focused).to_be_focused()  # though its card has changed around it
 
 
