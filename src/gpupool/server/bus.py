@@ -108,9 +108,6 @@ class Revoked(Struct, frozen=True, tag="revoked"):
     id: str
 
 
-BusMessage = (
-    Presence | Order | Report | Catalogue | InUse | Edited | Hop | Tasks | Departed | Leading | Revoked
-)
 class Served(Struct, frozen=True, tag="served"):
     """What a replica's metrics rose by in one tick of the console's charts."""
 
@@ -121,7 +118,20 @@ class Served(Struct, frozen=True, tag="served"):
     first_tokens: tuple[tuple[float, int], ...]  # seconds, and how many came within them
 
 
-BusMessage = Presence | Order | Report | Catalogue | InUse | Edited | Hop | Leading | Revoked | Served
+BusMessage = (
+    Presence
+    | Order
+    | Report
+    | Catalogue
+    | InUse
+    | Edited
+    | Hop
+    | Tasks
+    | Departed
+    | Leading
+    | Revoked
+    | Served
+)
 Handler = Callable[[BusMessage], None]
 
 
