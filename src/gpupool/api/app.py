@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpupool.api.anthropic.routes import anthropic_routes
 from gpupool.api.auth import RequireCredential
+from gpupool.api.docs import docs_routes
 from gpupool.api.errors import HANDLERS, json_response
 from gpupool.api.openai.routes import openai_routes
 from gpupool.api.openapi import complete_spec
@@ -28,12 +29,13 @@ def create_app(
     app = _App(
         title="gpupool",
         version=version("gpupool"),
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         exception_handlers=HANDLERS,
     )
     app.traffic = traffic or Traffic()
     app.add_middleware(RequireCredential, service=service)
+    app.include_router(docs_routes())
     app.include_router(openai_routes(service, limits or Limits()))
     app.include_router(anthropic_routes(service, limits or Limits()))
 

@@ -107,6 +107,8 @@ async def test_the_page_and_its_files_need_no_key_and_nothing_else_is_given(tmp_
         for path in re.findall(r'"(static/.*?)"', page.text):
             reply = await rig.http.get(f"/{path}")
             assert reply.headers["Content-Type"].startswith(kinds[path.rpartition(".")[2]])
+        outside = re.findall(r"<script src=.*?>", (await rig.http.get("/docs")).text)
+        assert [' integrity="sha384-' in each for each in outside] == [True]
         again = await rig.http.get("/", headers={"If-None-Match": page.headers["ETag"]})
         assert (again.status_code, again.headers["Cache-Control"]) == (304, "no-cache")
         for path in ("", "js", "..%2Fdoor.py", str(FOLDER.parent / "door.py"), "a%00", "a" * 5000):
