@@ -1,4 +1,4 @@
-"""`/docs`: Swagger UI from a CDN, pinned by checksum, since it shares an origin with the console's session."""
+"""`/docs`: Swagger UI from a CDN, pinned by checksum, since it shares the console's origin."""
 
 from fastapi import APIRouter
 from fastapi.openapi.docs import get_swagger_ui_html

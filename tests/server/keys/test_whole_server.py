@@ -26,9 +26,9 @@ from tests.end_to_end.launch import Server
 from tests.end_to_end.pool import MODEL, pool
 from tests.server.store.locks import locked
 
-PUBLIC = {"/health", "/ready", "/openapi.json", "/docs"}
 # Any other route must be the admin's alone.
 FOR_CLIENTS = ("/v1/", "/api/v1/jobs", "/api/v1/batches", "/api/v1/routes")
+PUBLIC = {"/", "/static/icon.svg", "/health", "/ready", "/openapi.json", "/docs"}
 
 
 async def test_every_route_refuses_no_key_and_each_wrong_kind(tmp_path, monkeypatch):
@@ -56,7 +56,7 @@ async def test_every_route_refuses_no_key_and_each_wrong_kind(tmp_path, monkeypa
 
             seen = set()
             for route in iter_route_contexts(apps[0].routes):
-                path = re.sub(r"\{.*?\}", "x", route.path)
+                path = re.sub(r"\{.*?\}", "x", route.path).replace("/static/x", "/static/icon.svg")
                 seen.add(path)
                 if route.methods is None:
                     other = worker if path == JOIN_PATH else invite
