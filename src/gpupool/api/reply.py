@@ -66,7 +66,8 @@ class GenerationReply(Response):
         # The reply ends only after the task's context is left: its end looks like a hang-up to `receive`.
         if self._streamed:
             events = _EventStream(send)
-            await race(self._stream(events), hang_up(receive), events.keep_alive())
+            moves = Headers(scope=scope).get("x-gpupool-moves", "").lower() == "true"
+            await race(self._stream(events, moves), hang_up(receive), events.keep_alive())
         else:
             await race(self._whole(scope, receive, send), hang_up(receive))
 
@@ -77,7 +78,8 @@ class GenerationReply(Response):
             body = self._make_format(generation).whole(await generation.collect())
         await json_response(body, headers=headers)(scope, receive, send)
 
-    async def _stream(self, events: "_EventStream") -> None:
+    async def _stream(self, events: "_EventStream", moves: bool) -> None:
+        """With `moves`, a comment marks where the answer went on from another worker."""
         form: Format | None = None
         try:
             async with self._service.run(self._task, self._caller) as stream:
@@ -87,7 +89,7 @@ class GenerationReply(Response):
                 await events.write(form.opening())
                 recoveries = stream.recoveries
                 async for output in generation.outputs():
-                    if recoveries != stream.recoveries:  # a comment, which no SDK can mistake for an event
+                    if moves and recoveries != stream.recoveries:
                         recoveries = stream.recoveries
                         await events.write(f": moved {route_text(stream)}\n\n".encode())
                     await events.write(form.events(output))

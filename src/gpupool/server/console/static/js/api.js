@@ -6,7 +6,8 @@ const SESSION = "api/v1/console/session";
 export const signedIn = () => localStorage.getItem(TOKEN) !== null;
 
 export async function signIn(secret) {
-  if (!/^[ -~]+$/.test(secret)) throw new Error("A key has only plain letters, digits and signs. Copy it again.");
+  if (!/^[ -~]+$/.test(secret))
+    throw new Error("A key has only plain letters, digits and signs. Copy it again.");
   const reply = await send(SESSION, { method: "POST" }, secret);
   localStorage.setItem(TOKEN, (await reply.json()).token);
 }
@@ -28,7 +29,8 @@ addEventListener("storage", (event) => {
 
 async function send(path, { body, ...options }, token) {
   const isJson = body !== undefined && !(body instanceof FormData);
-  const headers = { Authorization: `Bearer ${token}`, ...(isJson && { "Content-Type": "application/json" }) };
+  const headers = { ...options.headers, Authorization: `Bearer ${token}` };
+  if (isJson) headers["Content-Type"] = "application/json";
   let reply;
   try {
     const payload = isJson ? JSON.stringify(body) : body;

@@ -34,7 +34,11 @@ export function chart({ title, legend, points, seconds, heights, spell, describe
   return h(
     "figure.card.chart",
     h("figcaption", h("h3", title), h("small.muted", legend)),
-    h("div.scale", { "aria-hidden": "true" }, top > 0 && [top, top / 2].map((each) => h("span", spell(each)))),
+    h(
+      "div.scale",
+      { "aria-hidden": "true" },
+      top > 0 && [top, top / 2].map((each) => h("span", spell(each))),
+    ),
     h(
       "div.columns",
       { role: "group", "aria-label": label, tabindex: top ? 0 : null, onkeydown: step },

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { form } from "./forms.js";
 import { button, words } from "./widgets.js";
 
-/** `build({ show, close, signal })` gives the content, and `show` replaces it. Resolves once it has closed. */
+/** `build({ show, close, signal })` gives the content, and `show` replaces it. Resolves on closing. */
 export function dialog(title, build) {
   const lifetime = new AbortController();
   const body = h("div.stack");

@@ -3,7 +3,7 @@
 const SVG_TAGS = new Set(["svg", "path"]);
 const handlers = new WeakMap(); // an element's `on…` properties, by name
 
-/** `h("a.button.primary", { href, onclick }, ...children)`. Null and false are left out. `key` names a row. */
+/** `h("a.button.primary", { onclick }, ...children)`. Null and false are left out. `key` names a row. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -65,7 +65,8 @@ function update(old, fresh) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
-    else if (name === "style") old.style.cssText = value; // the security policy forbids the attribute
+    else if (name === "style")
+      old.style.cssText = value; // the security policy forbids the attribute
     else old.setAttribute(name, value);
   }
   listen(old, handlers.get(fresh));

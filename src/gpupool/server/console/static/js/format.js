@@ -16,7 +16,10 @@ export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 
 /** In the commands' units: a GB is 2^30 bytes. */
 export function bytes(value) {
-  const [unit, power] = Object.entries({ TB: 40, GB: 30, MB: 20 }).find(([, p]) => value >= 2 ** p) ?? ["kB", 10];
+  const [unit, power] = Object.entries({ TB: 40, GB: 30, MB: 20 }).find(([, p]) => value >= 2 ** p) ?? [
+    "kB",
+    10,
+  ];
   const amount = value / 2 ** power;
   return `${amount < 100 ? Number(amount.toFixed(1)) : count(amount)} ${unit}`;
 }

@@ -30,7 +30,11 @@ export function tick(name, label, hint) {
 
 export const submit = (label, attributes) => h("button.button.primary", attributes ?? {}, label);
 
-export const lines = (text = "") => text.split(/\r?\n/).map((line) => line.trim()).filter(Boolean);
+export const lines = (text = "") =>
+  text
+    .split(/\r?\n/)
+    .map((line) => line.trim())
+    .filter(Boolean);
 
 /** A form's values, by name and typed. A field that is blank is absent. */
 export function values(element) {

@@ -42,7 +42,13 @@ export function layerMap(model) {
   }
 
   const gap = (layers) =>
-    h("li", { key: `gap ${layers.start}` }, h("b.lack", "Nobody"), track(layers, "gap"), h("small.lack", range(layers)));
+    h(
+      "li",
+      { key: `gap ${layers.start}` },
+      h("b.lack", "Nobody"),
+      track(layers, "gap"),
+      h("small.lack", range(layers)),
+    );
 
   const rows = [
     ...model.parts.map((part) => [part.layers?.start ?? total, row(part)]),
@@ -52,5 +58,8 @@ export function layerMap(model) {
   if (!sorted.length) return null;
   const list = (items) => h("ul.layers", { "aria-label": "Which machine holds which layers" }, items);
   const rest = sorted.slice(SHOWN);
-  return [list(sorted.slice(0, SHOWN)), rest.length > 0 && h("details", h("summary", `${rest.length} more`), list(rest))];
+  return [
+    list(sorted.slice(0, SHOWN)),
+    rest.length > 0 && h("details", h("summary", `${rest.length} more`), list(rest)),
+  ];
 }

@@ -4,7 +4,7 @@ import { h, patch } from "./dom.js";
 import { notice } from "./widgets.js";
 
 /**
- * Shows `render(await load())` until `signal` aborts. While loading fails, the last view stays, under the cause.
+ * Shows `render(await load())` until `signal` aborts. If loading fails, the last view stays.
  * The element has `refresh()`, to load at once, and `redraw()`, to render what it has again.
  */
 export function live(signal, load, render, seconds = 2) {

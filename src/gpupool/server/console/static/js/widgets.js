@@ -65,7 +65,11 @@ export function choice(label, options, chosen, choose) {
   }
   const option = ([value, text]) => {
     const pressed = String(value === String(chosen));
-    return h("button", { type: "button", "aria-pressed": pressed, onclick: (event) => press(event, value) }, text);
+    return h(
+      "button",
+      { type: "button", "aria-pressed": pressed, onclick: (event) => press(event, value) },
+      text,
+    );
   };
   return h("div.choice", { role: "group", "aria-label": label }, Object.entries(options).map(option));
 }
@@ -99,10 +103,13 @@ export const stat = (label, value, note) =>
 /** `pairs` maps a label to its value. Those with none are left out. */
 export function facts(pairs) {
   const given = Object.entries(pairs).filter(([, value]) => value);
-  return h("dl.facts", given.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))));
+  return h(
+    "dl.facts",
+    given.map(([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value))),
+  );
 }
 
-/** `columns` maps a heading to a function of a row. A heading that ends in # holds numbers; "" holds buttons. */
+/** `columns` maps a heading to a function of a row. One that ends in # holds numbers; "", buttons. */
 export function table(rows, columns, key = (row) => row.id) {
   const parts = Object.entries(columns).map(([heading, cell]) => ({
     label: heading.replace(/#$/, ""),
@@ -119,7 +126,7 @@ export function table(rows, columns, key = (row) => row.id) {
   return h("div.card.flush", h("table", h("thead", h("tr", parts.map(head))), h("tbody", rows.map(line))));
 }
 
-/** Text to take away. It is copied by selecting it, since a page on plain HTTP has no `navigator.clipboard`. */
+/** Text to take away. It is selected to be copied, since plain HTTP has no `navigator.clipboard`. */
 export function copyable(text, label) {
   function copy({ currentTarget }) {
     getSelection().selectAllChildren(currentTarget.previousSibling);

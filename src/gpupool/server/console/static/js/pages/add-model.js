@@ -12,7 +12,8 @@ import { button, facts, machine, notice, toast, words } from "../widgets.js";
 const WEIGHTS = { "": "As published", int8: "int8: half the memory", int4: "int4: about a quarter" };
 
 export function passedOver(workers) {
-  const line = ({ worker, reason }) => h("li", machine(worker), " ", h("span.muted", words(sentence(reason))));
+  const line = ({ worker, reason }) =>
+    h("li", machine(worker), " ", h("span.muted", words(sentence(reason))));
   const summary = h("summary", `${plural(workers.length, "machine")} passed over`);
   return workers.length > 0 && h("details", { key: "passed" }, summary, h("ul.plain", workers.map(line)));
 }
@@ -45,13 +46,21 @@ export function addModel(model) {
     const element = form(
       send,
       field("Model", id, "A Hugging Face id, or a folder on the server."),
-      h("datalist", { id: "examples" }, Object.values(KINDS).map((each) => h("option", { value: each.example }, each.label))),
+      h(
+        "datalist",
+        { id: "examples" },
+        Object.values(KINDS).map((each) => h("option", { value: each.example }, each.label)),
+      ),
       h(
         "div.fields",
         field("Alias", input("alias", { placeholder: "A shorter name", maxlength: 128 })),
         field("Weights", select("quantization", WEIGHTS)),
       ),
-      tick("keep_loaded", "Keep it loaded", "Otherwise it loads at its first request, and may make room for others."),
+      tick(
+        "keep_loaded",
+        "Keep it loaded",
+        "Otherwise it loads at its first request, and may make room for others.",
+      ),
       h(
         "details",
         h("summary", "More options"),
@@ -71,10 +80,13 @@ export function addModel(model) {
 }
 
 function forecast(plan, added, adopt) {
-  const wait = plan.prompt_seconds && `${duration(plan.prompt_seconds)} for ${count(plan.prompt_tokens)} tokens`;
+  const wait =
+    plan.prompt_seconds && `${duration(plan.prompt_seconds)} for ${count(plan.prompt_tokens)} tokens`;
   const lead = added ? "Added, and it will be placed once there is room." : "It does not fit now.";
   const offer = (each) =>
-    button(`Try ${dotted(each.quantization, each.context && `${count(each.context)} tokens`)}`, () => adopt(each));
+    button(`Try ${dotted(each.quantization, each.context && `${count(each.context)} tokens`)}`, () =>
+      adopt(each),
+    );
   return h(
     "div.stack.forecast",
     plan.fits ? notice("It fits.", "good") : notice(`${lead} ${plan.problem ?? ""}`, "warn"),

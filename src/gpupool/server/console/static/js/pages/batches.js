@@ -27,10 +27,14 @@ export function batchList(signal) {
 
   function render([{ data, next }, keyName]) {
     if (!data.length && !pager.before) {
-      const how = "A batch is a file of requests that run when the pool has room. Upload one, or use `gpupool batch submit`.";
+      const how =
+        "A batch is a file of requests, run as room allows. Upload one, or use `gpupool batch submit`.";
       return empty("jobs", "No batches yet", how, uploadButton());
     }
-    return [data.map((row) => card(row.batch, keyName(row.key_id), view.refresh)), pager.buttons(next, view.refresh)];
+    return [
+      data.map((row) => card(row.batch, keyName(row.key_id), view.refresh)),
+      pager.buttons(next, view.refresh),
+    ];
   }
 
   const view = live(signal, load, render, 3);
@@ -43,8 +47,11 @@ function card(batch, keyName, refresh) {
   const { cancelled, estimated_seconds_left: left, waiting_reason: reason } = batch.gpupool;
   const running = batch.status === "in_progress";
   const cancel = () =>
-    confirm("Cancel this batch?", "Its results so far are kept, and Retry runs the rest.", "Cancel the batch", () =>
-      post(`${path}/cancel`).then(refresh),
+    confirm(
+      "Cancel this batch?",
+      "Its results so far are kept, and Retry runs the rest.",
+      "Cancel the batch",
+      () => post(`${path}/cancel`).then(refresh),
     );
   const save = () => download(`${path}/results`, `${batch.id}.jsonl`);
   const tally = dotted(
@@ -53,21 +60,33 @@ function card(batch, keyName, refresh) {
     cancelled && `${count(cancelled)} cancelled`,
     running && left && `about ${duration(left)} left`,
   );
-  const title = h("div.row", h("h2", h("bdi", batch.model ?? batch.endpoint)), badge(batch.status.replace("_", " ")));
+  const title = h(
+    "div.row",
+    h("h2", h("bdi", batch.model ?? batch.endpoint)),
+    badge(batch.status.replace("_", " ")),
+  );
   return h(
     "article.card.model",
     { key: batch.id },
     h(
       "header",
-      h("div", title, h("p.muted", `${dotted(batch.id.slice(0, 18), batch.endpoint, keyName)} · `, when(batch.created_at))),
+      h(
+        "div",
+        title,
+        h("p.muted", `${dotted(batch.id.slice(0, 18), batch.endpoint, keyName)} · `, when(batch.created_at)),
+      ),
       h(
         "div.row",
         completed + failed > 0 && button("Results", save, { symbol: "download", key: "results" }),
-        !running && failed + cancelled > 0 && button("Retry", () => post(`${path}/retry`).then(refresh), { key: "retry" }),
+        !running &&
+          failed + cancelled > 0 &&
+          button("Retry", () => post(`${path}/retry`).then(refresh), { key: "retry" }),
         running && button("Cancel", cancel, { key: "cancel" }),
       ),
     ),
-    batch.errors ? badLines(batch.errors.data) : h("div.gauge", tally, bar((completed + failed) / total, "Lines ended")),
+    batch.errors
+      ? badLines(batch.errors.data)
+      : h("div.gauge", tally, bar((completed + failed) / total, "Lines ended")),
     reason && notice(reason, "warn"),
   );
 }
@@ -76,7 +95,10 @@ function badLines(errors) {
   const rest = errors.length - ERRORS_SHOWN;
   return [
     errors.slice(0, ERRORS_SHOWN).map(({ message }) => notice(message, "warn")),
-    h("p.muted", `${rest > 0 ? `And ${plural(rest, "more bad line")}. ` : ""}Nothing ran. Correct the file, and upload it again.`),
+    h(
+      "p.muted",
+      `${rest > 0 ? `And ${plural(rest, "more bad line")}. ` : ""}Nothing ran. Correct it, and upload again.`,
+    ),
   ];
 }
 
@@ -98,7 +120,11 @@ function upload() {
     }
     return form(
       send,
-      field("File", input("file", { type: "file", required: true }), "OpenAI's format: one request on each line, like this."),
+      field(
+        "File",
+        input("file", { type: "file", required: true }),
+        "OpenAI's format: one request on each line, like this.",
+      ),
       copyable(JSON.stringify(EXAMPLE), "the example"),
       footer(submit("Upload")),
     );

@@ -10,7 +10,8 @@ import { button, choice, copyable, machine, notice } from "../widgets.js";
 
 const SYSTEMS = { linux: "Linux", macos: "macOS", windows: "Windows" };
 const LIFETIMES = { 3600: "An hour", 86400: "A day", 604800: "A week", 2592000: "30 days" };
-const SEES = "A machine sees the prompts that it answers. Invite as members only people whom you would show them.";
+const SEES =
+  "A machine sees the prompts that it answers. Invite as members only people whom you would show them.";
 
 export function invite() {
   return dialog("Invite a machine", ({ show, close, signal }) => {
@@ -48,5 +49,9 @@ function arrival(made, signal) {
     if (!worker) return h("p.waiting", "Waiting for the machine. You can close this: the invite stays good.");
     return h("p.notice.good", machine(worker.name), " has joined the pool.");
   }
-  return h("div", { role: "status" }, live(signal, () => get("api/v1/workers"), render, 1));
+  return h(
+    "div",
+    { role: "status" },
+    live(signal, () => get("api/v1/workers"), render, 1),
+  );
 }

@@ -25,7 +25,12 @@ export const showJob = (id) => dialog("Job", ({ signal }) => follow(id, signal))
 
 export function submitJob() {
   return dialog("Job", ({ show, signal }) => {
-    const params = area("params", pretty(EXAMPLES.llm), { rows: 10, required: true, class: "code", spellcheck: "false" });
+    const params = area("params", pretty(EXAMPLES.llm), {
+      rows: 10,
+      required: true,
+      class: "code",
+      spellcheck: "false",
+    });
     const type = select("type", LABELS, { onchange: () => (params.value = pretty(EXAMPLES[type.value])) });
     async function send(given) {
       const job = await post("api/v1/jobs", { ...given, params: parse(given.params) });
@@ -33,7 +38,11 @@ export function submitJob() {
     }
     return form(
       send,
-      h("div.fields", field("Type", type), field("Priority", number("priority", { min: null, placeholder: "0" }))),
+      h(
+        "div.fields",
+        field("Type", type),
+        field("Priority", number("priority", { min: null, placeholder: "0" })),
+      ),
       field("Parameters", params, 'JSON. Add "model" if the pool has several of this type.'),
       footer(submit("Submit")),
     );
@@ -78,6 +87,7 @@ function result(outcome) {
     return h("img.drawn", { src: `data:image/png;base64,${outcome.image_base64}`, alt: "The job's picture" });
   }
   const text = outcome.response ?? outcome.text ?? pretty(outcome);
-  const cut = text.length > LONGEST && h("p.muted", `The first ${count(LONGEST)} of ${count(text.length)} characters.`);
+  const cut =
+    text.length > LONGEST && h("p.muted", `The first ${count(LONGEST)} of ${count(text.length)} characters.`);
   return [copyable(text.slice(0, LONGEST), "the result"), cut];
 }

@@ -11,7 +11,13 @@ import { batchList } from "./batches.js";
 import { showJob, submitJob } from "./job.js";
 import { keyNames } from "./keys.js";
 
-const STATUSES = { "": "All", queued: "Queued", running: "Running", completed: "Completed", failed: "Failed" };
+const STATUSES = {
+  "": "All",
+  queued: "Queued",
+  running: "Running",
+  completed: "Completed",
+  failed: "Failed",
+};
 
 export function jobsPage(signal, part) {
   const chosen = part === "batches" ? part : "jobs";
@@ -39,7 +45,8 @@ function jobList(signal) {
 
   function render([{ data, next }, keyName]) {
     if (!data.length && !status && !pager.before) {
-      const how = "A job is stored until a machine has room for it. Submit one here, or with `gpupool job submit`.";
+      const how =
+        "A job is stored until a machine has room for it. Submit one here, or with `gpupool job submit`.";
       return empty("jobs", "No jobs yet", how, submitButton());
     }
     const columns = {
@@ -48,7 +55,8 @@ function jobList(signal) {
       Model: (job) => h("bdi", job.model),
       Key: (job) => h("bdi", keyName(job.key_id)),
       Submitted: (job) => when(job.created_at),
-      "Took#": (job) => (job.started_at && job.completed_at ? duration(job.completed_at - job.started_at) : muted("–")),
+      "Took#": (job) =>
+        job.started_at && job.completed_at ? duration(job.completed_at - job.started_at) : muted("–"),
       "": (job) => button("Open", () => showJob(job.id).then(view.refresh)),
     };
     return [

@@ -6,7 +6,19 @@ import { h } from "../dom.js";
 import { count, dotted, short } from "../format.js";
 import { field, form, input, number, submit, tick } from "../forms.js";
 import { live } from "../live.js";
-import { badge, bar, button, copyable, empty, header, muted, notice, primary, table, when } from "../widgets.js";
+import {
+  badge,
+  bar,
+  button,
+  copyable,
+  empty,
+  header,
+  muted,
+  notice,
+  primary,
+  table,
+  when,
+} from "../widgets.js";
 
 const NO_LIMIT = { placeholder: "No limit" };
 const DAY = 86_400;
@@ -20,8 +32,11 @@ export async function keyNames() {
 export function keysPage(signal) {
   const createButton = () => primary("Create a key", () => createKey().then(view.refresh));
   const revoke = (key) =>
-    confirm(`Revoke ${key.name || key.id}?`, "It stops working now. Answers that have begun finish.", "Revoke", () =>
-      remove(`api/v1/keys/${key.id}`).then(view.refresh),
+    confirm(
+      `Revoke ${key.name || key.id}?`,
+      "It stops working now. Answers that have begun finish.",
+      "Revoke",
+      () => remove(`api/v1/keys/${key.id}`).then(view.refresh),
     );
   const columns = {
     Key: (key) => h("div", h("b", h("bdi", key.name || "Unnamed")), h("small.muted", key.id)),
@@ -31,13 +46,16 @@ export function keysPage(signal) {
     Expires: (key) => (key.expires_at ? when(key.expires_at) : muted("Never")),
     "": (key) => key.status === "active" && button("Revoke", () => revoke(key)),
   };
-  const next = "Give each person or app a key of its own, with its own limits, and keep the admin key to yourself.";
+  const next =
+    "Give each person or app a key of its own, with its own limits, and keep the admin key to yourself.";
   const inUseFirst = (a, b) => (b.status === "active") - (a.status === "active");
   const view = live(
     signal,
     () => get("api/v1/keys"),
     (keys) =>
-      keys.length ? table(keys.toReversed().sort(inUseFirst), columns) : empty("keys", "No keys yet", next, createButton()),
+      keys.length
+        ? table(keys.toReversed().sort(inUseFirst), columns)
+        : empty("keys", "No keys yet", next, createButton()),
     5,
   );
   return [header("Keys", ["Who may call ", h("code", apiUrl()), "."], createButton()), view];
@@ -51,13 +69,20 @@ function limits(key) {
 
 function tokens({ tokens_used: used, token_budget: budget }) {
   if (budget === null) return short(used);
-  return h("div.gauge", `${short(used)} of ${short(budget)}`, bar(budget ? used / budget : 1, "Budget spent"));
+  return h(
+    "div.gauge",
+    `${short(used)} of ${short(budget)}`,
+    bar(budget ? used / budget : 1, "Budget spent"),
+  );
 }
 
 function createKey() {
   return dialog("Create a key", ({ show, close }) => {
     async function create({ days, models, ...given }) {
-      const names = models?.split(",").map((name) => name.trim()).filter(Boolean);
+      const names = models
+        ?.split(",")
+        .map((name) => name.trim())
+        .filter(Boolean);
       const expiry = days && Date.now() / 1000 + days * DAY;
       const { key } = await post("api/v1/keys", { ...given, models: names, expires_at: expiry });
       show(

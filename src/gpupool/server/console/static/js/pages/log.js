@@ -26,11 +26,19 @@ const ACTIONS = new Map([
 export function logPage(signal) {
   const pager = new Pager();
   const load = () =>
-    Promise.all([get("api/v1/audit", { limit: PAGE + 1, before: pager.before }), get("api/v1/workers"), keyNames()]);
+    Promise.all([
+      get("api/v1/audit", { limit: PAGE + 1, before: pager.before }),
+      get("api/v1/workers"),
+      keyNames(),
+    ]);
 
   function render([entries, workers, keyName]) {
     if (!entries.length) {
-      return empty("log", "Nothing has happened yet", "Invite a machine, add a model or make a key: each is noted here.");
+      return empty(
+        "log",
+        "Nothing has happened yet",
+        "Invite a machine, add a model or make a key: each is noted here.",
+      );
     }
     function subject({ subject: id }) {
       const name = workers.find((worker) => worker.id === id)?.name ?? keyName(id);
@@ -39,7 +47,8 @@ export function logPage(signal) {
     const columns = {
       Action: (entry) => h("b", ACTIONS.get(entry.action) ?? entry.action),
       Subject: subject,
-      When: (entry) => h("time", date(entry.at).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })),
+      When: (entry) =>
+        h("time", date(entry.at).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" })),
     };
     const next = entries.length > PAGE && entries[PAGE - 1].id;
     return [table(entries.slice(0, PAGE), columns), pager.buttons(next, view.refresh)];

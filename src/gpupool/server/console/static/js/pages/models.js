@@ -15,7 +15,8 @@ const GUESTS = "It runs only with guests' machines, so it needs a key that allow
 
 export function modelsPage(signal) {
   const addButton = () => primary("Add a model", () => addModel().then(view.refresh));
-  const next = "Add one by its Hugging Face id. If no single machine can hold it, the pool splits it over several.";
+  const next =
+    "Add one by its Hugging Face id. If no single machine can hold it, the pool splits it over several.";
   const view = live(
     signal,
     () => get("api/v1/console/models"),
@@ -71,8 +72,11 @@ function actions(model, refresh) {
     toast(`Unloading ${name}, once its requests have ended.`);
   }
   const erase = () =>
-    confirm(`Remove ${name}?`, "Its machines let it go, and its running requests end in an error.", "Remove", () =>
-      remove(withQuery("api/v1/models", { model: model.model })).then(refresh),
+    confirm(
+      `Remove ${name}?`,
+      "Its machines let it go, and its running requests end in an error.",
+      "Remove",
+      () => remove(withQuery("api/v1/models", { model: model.model })).then(refresh),
     );
   return h(
     "div.row",

@@ -29,7 +29,14 @@ let lastType = "llm";
 function bench(type) {
   if (!made.has(type)) {
     const picker = h("select.picker", { "aria-label": "Model", hidden: true });
-    made.set(type, { picker, element: h("div.stage", { hidden: true }, BENCHES[type](() => picker.value)) });
+    made.set(type, {
+      picker,
+      element: h(
+        "div.stage",
+        { hidden: true },
+        BENCHES[type](() => picker.value),
+      ),
+    });
   }
   return made.get(type);
 }
@@ -37,15 +44,20 @@ function bench(type) {
 export function playgroundPage(signal, asked, linked) {
   const type = (lastType = Object.hasOwn(BENCHES, asked) ? asked : lastType);
   const { picker, element } = bench(type);
-  const suits = (model) => !model.needs_guests && (model.type === type || (type === "llm" && model.type === "vision"));
-  const merit = (model) => 4 * (model.state !== "unavailable") + 2 * (model.type === type) + (model.state === "ready");
+  const suits = (model) =>
+    !model.needs_guests && (model.type === type || (type === "llm" && model.type === "vision"));
+  const merit = (model) =>
+    4 * (model.state !== "unavailable") + 2 * (model.type === type) + (model.state === "ready");
 
   function render(models) {
     const usable = models.filter(suits).sort((a, b) => merit(b) - merit(a));
     const names = new Map(usable.toReversed().map((model) => [nameOf(model), model]));
     const chosen = [...names.keys()].find((name) => encodeURIComponent(name) === linked) ?? picker.value;
     linked = null;
-    patch(picker, [...names.keys()].sort().map((name) => option(name, names.get(name).state)));
+    patch(
+      picker,
+      [...names.keys()].sort().map((name) => option(name, names.get(name).state)),
+    );
     picker.hidden = !names.size;
     element.hidden &&= !names.size; // what was asked stays, even when its model has gone
     if (!names.size) return missing(type, element.hidden, view.refresh);
@@ -66,12 +78,17 @@ export function playgroundPage(signal, asked, linked) {
 }
 
 function option(name, state) {
-  return h("option", { key: name, value: name }, state === "ready" ? name : `${name} (${STATES[state] ?? state})`);
+  return h(
+    "option",
+    { key: name, value: name },
+    state === "ready" ? name : `${name} (${STATES[state] ?? state})`,
+  );
 }
 
 function missing(type, unused, refresh) {
   const { noun, example } = KINDS[type];
-  if (!unused) return notice(`The pool has no ${noun} model now. Add one, or wait for its machine to return.`, "warn");
+  if (!unused)
+    return notice(`The pool has no ${noun} model now. Add one, or wait for its machine to return.`, "warn");
   const add = primary("Add a model", () => addModel(example).then(refresh));
   return empty("models", `No ${noun} model yet`, `Add one to try it here, such as \`${example}\`.`, add);
 }

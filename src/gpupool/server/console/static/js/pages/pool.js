@@ -37,13 +37,22 @@ export function poolPage(signal) {
 
   function render([workers, queue, models, traffic]) {
     if (!workers.length) {
-      const next = "An invite is one line to run on a machine, this one or a friend's. It shows up here at once.";
+      const next =
+        "An invite is one line to run on a machine, this one or a friend's. It shows up here at once.";
       return empty("pool", "No machines yet", next, inviteButton());
     }
-    const matches = (worker) => `${worker.name} ${worker.region} ${worker.status}`.toLowerCase().includes(wanted);
+    const matches = (worker) =>
+      `${worker.name} ${worker.region} ${worker.status}`.toLowerCase().includes(wanted);
     const shown = workers.filter(matches).sort((a, b) => a.name.localeCompare(b.name));
-    const regions = [...Map.groupBy(shown, (worker) => worker.region.toLowerCase())].sort(([a], [b]) => a.localeCompare(b));
-    const search = { type: "search", placeholder: "Name, region or status", "aria-label": "Filter", oninput: filter };
+    const regions = [...Map.groupBy(shown, (worker) => worker.region.toLowerCase())].sort(([a], [b]) =>
+      a.localeCompare(b),
+    );
+    const search = {
+      type: "search",
+      placeholder: "Name, region or status",
+      "aria-label": "Filter",
+      oninput: filter,
+    };
     return [
       !models.length && firstModel(view.refresh),
       figures(workers, queue, traffic),
@@ -54,9 +63,16 @@ export function poolPage(signal) {
         choice("Time shown", SPANS, seconds, (value) => ((seconds = Number(value)), view.refresh())),
       ),
       charts(traffic),
-      h("div.section-head", h("h2", "Machines"), (wanted || workers.length >= MANY) && input("filter", search)),
+      h(
+        "div.section-head",
+        h("h2", "Machines"),
+        (wanted || workers.length >= MANY) && input("filter", search),
+      ),
       !regions.length && h("p.muted", "No machine matches. Clear the filter to see them all."),
-      h("div.regions", regions.map(([name, members]) => region(name, members, queue, models, view.refresh))),
+      h(
+        "div.regions",
+        regions.map(([name, members]) => region(name, members, queue, models, view.refresh)),
+      ),
     ];
   }
 
@@ -65,8 +81,16 @@ export function poolPage(signal) {
 }
 
 function firstModel(refresh) {
-  const text = h("p", h("strong", "Next, add a model. "), muted("The pool places it on the machines that fit it."));
-  return h("div.card.spread", text, button("Add a model", () => addModel().then(refresh), { symbol: "plus" }));
+  const text = h(
+    "p",
+    h("strong", "Next, add a model. "),
+    muted("The pool places it on the machines that fit it."),
+  );
+  return h(
+    "div.card.spread",
+    text,
+    button("Add a model", () => addModel().then(refresh), { symbol: "plus" }),
+  );
 }
 
 function figures(workers, queue, { whole }) {
@@ -76,7 +100,11 @@ function figures(workers, queue, { whole }) {
   const moved = whole.recoveries && `${count(whole.recoveries)} moved`;
   return h(
     "div.stats",
-    stat("Lending", `${count(lending.length)} of ${count(workers.length)}`, `in ${plural(regions, "region")}`),
+    stat(
+      "Lending",
+      `${count(lending.length)} of ${count(workers.length)}`,
+      `in ${plural(regions, "region")}`,
+    ),
     stat("Memory", lending.length ? bytes(sum(lending, memoryOf)) : "None", "on lending machines"),
     stat("Running", count(sum(queue, (each) => tasks(each.running))), `${count(waiting)} waiting`),
     stat("Requests", short(whole.requests), dotted(`in ${SPANS[seconds]}`, moved)),
@@ -119,6 +147,9 @@ function region(name, workers, queue, models, refresh) {
     "section.region",
     { key: name, style: { "--machines": Math.min(workers.length, 4) } },
     h("h3", h("bdi", workers[0].region || "No region yet"), muted(note)),
-    h("div.workers", workers.map((worker) => workerCard(worker, models, refresh))),
+    h(
+      "div.workers",
+      workers.map((worker) => workerCard(worker, models, refresh)),
+    ),
   );
 }

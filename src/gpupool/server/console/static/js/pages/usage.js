@@ -28,9 +28,14 @@ function query() {
 export function usagePage(signal) {
   const load = () => Promise.all([group, get("api/v1/usage", query())]);
   const view = live(signal, load, render, 10);
-  const save = () => download(withQuery("api/v1/usage", { ...query(), format: "csv" }), `usage-by-${group}.csv`);
+  const save = () =>
+    download(withQuery("api/v1/usage", { ...query(), format: "csv" }), `usage-by-${group}.csv`);
   return [
-    header("Usage", "Who asked, and whose machine answered.", button("Export CSV", save, { symbol: "download" })),
+    header(
+      "Usage",
+      "Who asked, and whose machine answered.",
+      button("Export CSV", save, { symbol: "download" }),
+    ),
     h(
       "div.spread.wrap",
       choice("Group by", GROUPS, group, (value) => ((group = value), view.refresh())),
@@ -43,7 +48,12 @@ export function usagePage(signal) {
 function render([by, rows]) {
   if (!rows.length) {
     const next = "Requests are counted here as they end. Make one, or choose a longer period.";
-    return empty("usage", "Nothing used in this period", next, h("a.button", { href: "#/playground" }, "Open the playground"));
+    return empty(
+      "usage",
+      "Nothing used in this period",
+      next,
+      h("a.button", { href: "#/playground" }, "Open the playground"),
+    );
   }
   const total = (name) => sum(rows, (row) => row[name]);
   const tokens = total("total_tokens");
@@ -64,6 +74,7 @@ function render([by, rows]) {
       stat("All tokens", short(tokens)),
     ),
     table(largest, columns, (row) => row.key_id ?? row.worker_id ?? row.model ?? row.user),
-    rows.length > SHOWN && h("p.muted", `These are the ${SHOWN} largest of ${count(rows.length)}. The CSV has all.`),
+    rows.length > SHOWN &&
+      h("p.muted", `These are the ${SHOWN} largest of ${count(rows.length)}. The CSV has all.`),
   ];
 }

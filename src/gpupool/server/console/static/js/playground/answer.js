@@ -47,7 +47,8 @@ export class Answer {
     const waiting = !this.ending && !this.#first;
     return [
       this.#reasoning && h("details", h("summary", "Reasoning"), h("div.prose.muted", this.#reasoning)),
-      waiting && h("p.waiting", this.route.length ? "Reading the prompt" : "Waiting for a machine to load the model"),
+      waiting &&
+        h("p.waiting", this.route.length ? "Reading the prompt" : "Waiting for a machine to load the model"),
       h("div.prose", prose(this.#marked, marked)),
       this.problem && notice(this.problem, "bad"),
       h("footer", route(this.route), muted(this.#figures())),

@@ -18,7 +18,10 @@ export function bench({ fields, verb, hint, ask, show }) {
     try {
       const result = await post(path, body);
       const moves = result.gpupool.recoveries;
-      const figures = dotted(duration((performance.now() - began) / 1000), moves && `moved ${plural(moves, "time")}`);
+      const figures = dotted(
+        duration((performance.now() - began) / 1000),
+        moves && `moved ${plural(moves, "time")}`,
+      );
       const names = result.gpupool.route;
       output.replaceChildren(h("div.stack", show(result, given)), h("footer", route(names), muted(figures)));
     } catch (error) {

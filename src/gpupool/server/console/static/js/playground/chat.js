@@ -9,6 +9,7 @@ import { Answer } from "./answer.js";
 import { chunks } from "./stream.js";
 
 const IDEAS = ["Why is the sky blue?", "Write a haiku about rain.", "Explain a hash table to a child."];
+const MOVES = { "X-Gpupool-Moves": "true" };
 const NEAR_END = 80; // pixels from the end within which the log follows a growing answer
 
 function dataUri(file) {
@@ -28,8 +29,19 @@ export function chatBench(model, sees) {
   const log = h("div.log", { role: "log", "aria-label": "Conversation", tabindex: 0 });
   const attached = h("div.attached");
   const sender = h("div");
-  const box = area("message", "", { rows: 1, placeholder: "Ask anything", "aria-label": "Message", onkeydown, onpaste });
-  const files = h("input", { type: "file", accept: "image/*", hidden: true, onchange: () => attach(files.files[0]) });
+  const box = area("message", "", {
+    rows: 1,
+    placeholder: "Ask anything",
+    "aria-label": "Message",
+    onkeydown,
+    onpaste,
+  });
+  const files = h("input", {
+    type: "file",
+    accept: "image/*",
+    hidden: true,
+    onchange: () => attach(files.files[0]),
+  });
   const settings = h(
     "form.fields",
     { onsubmit: (event) => event.preventDefault() },
@@ -62,16 +74,27 @@ export function chatBench(model, sees) {
   function setRunning(controller) {
     running = controller;
     log.ariaBusy = String(Boolean(running));
-    const [label, symbol, action] = running ? ["Stop", "stop", () => running.abort()] : ["Send", "send", () => send(box.value)];
+    const [label, symbol, action] = running
+      ? ["Stop", "stop", () => running.abort()]
+      : ["Send", "send", () => send(box.value)];
     patch(sender, button(label, action, { symbol, compact: true, class: "compact primary" }));
   }
 
   function restart() {
     running?.abort();
     history = [];
-    const ideas = sees ? [button("Choose a picture", () => files.click(), { symbol: "picture" })] : IDEAS.map((idea) => button(idea, () => send(idea)));
+    const ideas = sees
+      ? [button("Choose a picture", () => files.click(), { symbol: "picture" })]
+      : IDEAS.map((idea) => button(idea, () => send(idea)));
     const about = "Each answer shows its machines. If one leaves halfway, you see where another took over.";
-    log.replaceChildren(h("div.opening", h("h2", sees ? "Ask about a picture" : "Ask the pool"), h("p.muted", about), h("div.row", ideas)));
+    log.replaceChildren(
+      h(
+        "div.opening",
+        h("h2", sees ? "Ask about a picture" : "Ask the pool"),
+        h("p.muted", about),
+        h("div.row", ideas),
+      ),
+    );
   }
 
   function grow(change) {
@@ -82,11 +105,17 @@ export function chatBench(model, sees) {
 
   async function send(text) {
     if (running || !(text.trim() || picture)) return;
-    const parts = picture && [{ type: "image_url", image_url: { url: picture } }, { type: "text", text }];
+    const parts = picture && [
+      { type: "image_url", image_url: { url: picture } },
+      { type: "text", text },
+    ];
     const [question, answer, chat] = [{ role: "user", content: parts ?? text }, new Answer(), history];
     const bubble = h("article.answer", answer.view());
     log.querySelector(".opening")?.remove();
-    log.append(h("article.question", picture && h("img", { src: picture, alt: "Your picture" }), text), bubble);
+    log.append(
+      h("article.question", picture && h("img", { src: picture, alt: "Your picture" }), text),
+      bubble,
+    );
     log.scrollTop = log.scrollHeight;
     box.value = "";
     attach(null);
@@ -104,9 +133,15 @@ export function chatBench(model, sees) {
   async function ask(answer, turns, signal, changed) {
     const { system, ...sampling } = values(settings);
     const messages = system ? [{ role: "system", content: system }, ...turns] : turns;
-    const body = { model: model(), messages, ...sampling, stream: true, stream_options: { include_usage: true } };
+    const body = {
+      model: model(),
+      messages,
+      ...sampling,
+      stream: true,
+      stream_options: { include_usage: true },
+    };
     try {
-      const reply = await request("v1/chat/completions", { method: "POST", body, signal });
+      const reply = await request("v1/chat/completions", { method: "POST", headers: MOVES, body, signal });
       answer.route = routeOf(reply);
       for await (const chunk of chunks(reply)) {
         answer.take(chunk);
@@ -118,15 +153,20 @@ export function chatBench(model, sees) {
     }
   }
 
-  new ResizeObserver(() => (log.scrollTop = log.scrollHeight)).observe(log); // also on coming back to the page
+  new ResizeObserver(() => (log.scrollTop = log.scrollHeight)).observe(log); // also on coming back
   restart();
   setRunning(null);
-  const attachButton = sees && button("Attach a picture", () => files.click(), { symbol: "picture", compact: true });
+  const attachButton =
+    sees && button("Attach a picture", () => files.click(), { symbol: "picture", compact: true });
   return h(
     "div.card.chat",
     log,
     attached,
     h("div.composer", attachButton, box, sees && files, sender),
-    h("div.extras", h("details", h("summary", "Settings"), settings), button("New chat", restart, { look: "quiet" })),
+    h(
+      "div.extras",
+      h("details", h("summary", "Settings"), settings),
+      button("New chat", restart, { look: "quiet" }),
+    ),
   );
 }

@@ -7,7 +7,8 @@ import { copyable } from "../widgets.js";
 import { bench } from "./bench.js";
 import { scores } from "./scores.js";
 
-const EXAMPLE = "A cat sits on the mat.\nA kitten rests on a rug.\nThe dog wants a walk.\nInterest rates rose.";
+const EXAMPLE =
+  "A cat sits on the mat.\nA kitten rests on a rug.\nThe dog wants a walk.\nInterest rates rose.";
 
 const dot = (a, b) => sum([...a.keys()], (at) => a[at] * b[at]);
 const cosine = (a, b) => dot(a, b) / Math.sqrt(dot(a, a) * dot(b, b)) || 0;
@@ -22,7 +23,10 @@ export const embeddingBench = (model) =>
       const vectors = data.map((each) => each.embedding);
       const summary = h("summary", `The first vector, of ${plural(vectors[0].length, "dimension")}`);
       return [
-        scores("Cosine similarity to the first", lines(texts).map((text, at) => [text, cosine(vectors[0], vectors[at])])),
+        scores(
+          "Cosine similarity to the first",
+          lines(texts).map((text, at) => [text, cosine(vectors[0], vectors[at])]),
+        ),
         h("details", summary, copyable(JSON.stringify(vectors[0]), "the vector")),
       ];
     },

@@ -20,5 +20,9 @@ export const rerankBench = (model) =>
     verb: "Rank",
     hint: "Rank the documents to see the best answer first.",
     ask: ({ query, documents }) => ["v1/rerank", { model: model(), query, documents: lines(documents) }],
-    show: ({ results }) => scores("Relevance", results.map((each) => [each.document.text, each.relevance_score])),
+    show: ({ results }) =>
+      scores(
+        "Relevance",
+        results.map((each) => [each.document.text, each.relevance_score]),
+      ),
   });

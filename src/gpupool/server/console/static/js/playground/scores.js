@@ -5,6 +5,10 @@ import { bar } from "../widgets.js";
 
 export function scores(title, pairs) {
   const line = ([text, score]) =>
-    h("li.gauge", h("div.spread", h("bdi", text), h("b", score.toFixed(2))), bar(Math.max(score, 0) + 1e-6, title));
+    h(
+      "li.gauge",
+      h("div.spread", h("bdi", text), h("b", score.toFixed(2))),
+      bar(Math.max(score, 0) + 1e-6, title),
+    );
   return [h("h2", title), h("ol.scores", pairs.map(line))];
 }

@@ -19,7 +19,8 @@ export const speechBench = (model) =>
     hint: "Choose a recording, and its words appear here.",
     ask({ translate, ...given }) {
       const body = new FormData();
-      for (const pair of Object.entries({ ...given, model: model(), response_format: "verbose_json" })) body.set(...pair);
+      for (const pair of Object.entries({ ...given, model: model(), response_format: "verbose_json" }))
+        body.set(...pair);
       return [`v1/audio/${translate ? "translations" : "transcriptions"}`, body];
     },
     show({ text, language, duration: seconds, segments }) {

@@ -5,7 +5,7 @@ import { parseRoute } from "../route.js";
 const MOVED = ": moved ";
 const BROKE = "The connection broke before the answer ended.";
 
-/** Yields each chunk, and `{ moved: route }` where the answer went on elsewhere. Throws unless it ends whole. */
+/** Yields each chunk, and `{ moved: route }` where the answer moved. Throws unless it ends whole. */
 export async function* chunks(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
