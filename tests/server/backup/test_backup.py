@@ -8,7 +8,6 @@ import sqlite3
 import stat
 import sys
 from contextlib import closing
-from functools import partial
 from zipfile import ZipFile
 
 import pytest
@@ -23,7 +22,6 @@ from gpupool.server.backup.access import opened, tables_of, transaction
 from gpupool.server.backup.taking import _Moment
 from gpupool.server.certificate import own_certificate
 from gpupool.server.pool_secrets import shared_secrets
-from gpupool.server.serve import serve
 from gpupool.server.store.database import open_database, parse_url
 from gpupool.server.store.place import default_url, note_database, own_url
 from tests.end_to_end.test_upgrade import MADE, STORED
@@ -85,12 +83,11 @@ def rewritten(path, change):
 
 
 @pytest.mark.parametrize("kinds", ["sqlite>postgresql", "postgresql>sqlite"])
-async def test_a_live_pool_is_restored_on_the_other_database(tmp_path, postgres, monkeypatch, kinds):
+async def test_a_live_pool_is_restored_on_the_other_database(tmp_path, postgres, kinds):
     before, after = (postgres.new_database() if each == "postgresql" else None for each in kinds.split(">"))
-    monkeypatch.setattr("tests.server.rig.serve", partial(serve, database_url=before))
     await shared_secrets(before, data := DataDir(tmp_path / "a" / "server"), "auto", None)
     pin = own_certificate(data, ["localhost"]).pin
-    async with pool(tmp_path / "a") as rig:
+    async with pool(tmp_path / "a", database_url=before) as rig:
         admin_key, (_, as_user) = rig.key, await new_key(rig, models=["Org/Model"])
         done = await ended(rig, await submit(rig, headers=as_user), as_user)
         batch = await finished(rig, await start(rig, [{"tokens": 2}]))
@@ -101,10 +98,9 @@ async def test_a_live_pool_is_restored_on_the_other_database(tmp_path, postgres,
     assert stat.S_IMODE(saved.stat().st_mode) == 0o600
 
     restore(data := DataDir(tmp_path / "b" / "server"), after, saved)
-    monkeypatch.setattr("tests.server.rig.serve", partial(serve, database_url=after))
     await shared_secrets(after, data, "auto", None)
     assert own_certificate(data, ["localhost"]).pin == pin
-    async with server(tmp_path / "b", silence=2) as rig:
+    async with server(tmp_path / "b", database_url=after) as rig:
         assert rig.key == admin_key
         assert await show(rig, done, as_user) == done
         assert (await sdk_of(rig).files.content(file.id)).content == CONTENTS
