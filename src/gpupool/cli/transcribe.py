@@ -71,7 +71,8 @@ def _run(errands: Sequence["Errand"], form: Format, failed: list[Recording]) -> 
     from gpupool.cli.progress import bar
 
     def show(doing: str, done: int, job: "Job | None" = None) -> None:
-        shown.show(f"{doing} {done + 1} of {len(errands)}", done, len(errands), job and job.waiting_reason)
+        reason = job.waiting_reason if job else None
+        shown.show(f"{doing} {done + 1} of {len(errands)}", done, len(errands), reason)
 
     compress = _compressor()
     with bar() as shown:
