@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from filelock import FileLock
 
 from gpupool.errors import ModelError
+from gpupool.host.sizes import gigabytes
 from gpupool.hub.selection import spell_bytes
 
 _LEDGER = "downloads.jsonl"  # in the data folder: on each line, the path of a file in a snapshot
@@ -22,6 +23,13 @@ class Storage(NamedTuple):
     folder: Path
     max_bytes: int | None = None
     keep: Collection[str] | None = None  # the ids of the models in use. If given, others make way at the cap
+
+    @classmethod
+    def of(
+        cls, folder: Path | None, max_gb: float | None, keep: Collection[str] | None = None
+    ) -> Self | None:
+        """None with no folder: an engine outside a worker keeps no record."""
+        return cls(folder, gigabytes(max_gb), keep) if folder else None
 
     def claim(self, model: str, files: dict[Path, int], spare: Collection[Path] = ()) -> None:
         """Record files, by the bytes still to come, before they come. Raises `ModelError` past the cap.

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpupool.config import WorkerConfig
 from gpupool.errors import ModelError
+from gpupool.host.sizes import gigabytes
 from gpupool.protocol.assignments import Assignment, Capacity, Download
 from gpupool.protocol.frames import Assign
 from gpupool.protocol.media import ModelType
@@ -26,7 +27,6 @@ _OWNERS_KEYS = (
     *("draft_tokens", "kv_ram_gb", "kv_disk_gb"),
     *("default_steps", "default_width", "default_height"),
 )
-_GB = 2**30
 
 
 class Consignment:
@@ -56,7 +56,7 @@ class Consignment:
                 overhead_bytes=space.overhead,
                 cap_bytes=space.cap,
                 spill_bytes=space.ram if config.gpu.enable_cpu_offload else 0,
-                storage_bytes=int(config.storage.max_gb * _GB) if config.storage.max_gb else None,
+                storage_bytes=gigabytes(config.storage.max_gb),
                 listens=config.peer.enabled,
                 stages=not config.load_control.counts_tasks,
             )

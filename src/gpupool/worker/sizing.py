@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from gpupool.config import EngineConfig, EnginesConfig, LLMConfig
+from gpupool.config import EnginesConfig, LLMConfig
 from gpupool.engines.servers.backend import attached_url
 from gpupool.engines.servers.choice import choose_backend
 from gpupool.errors import ModelError
+from gpupool.host.sizes import GB
 from gpupool.hub import Served, fetch_model, inspect_model, outline_folder
 from gpupool.hub.gguf import fetch_gguf, is_gguf, outline_file
 from gpupool.hub.storage import Storage
 from gpupool.worker.pipe import FindModel, Found, MeasureModel, Need, ServerFolder
 
-_GB = 2**30
 _MOST_SHRINKING = 8  # from float32 to 4 bits
 
 
@@ -27,7 +27,7 @@ def measure_model(errand: MeasureModel) -> Need:
     if backend == "openai" or attached_url(llm, backend):
         return Need(0)  # the server that it is attached to has memory of its own
     room = min(max(space.free.values()), space.cap or 2**63) + space.ram
-    storage, layers = _storage(keys, errand.keep), llm.layer_range
+    storage, layers = Storage.of(keys.storage_ledger, keys.max_storage_gb, errand.keep), llm.layer_range
     if backend == "llamacpp":
         path = fetch_gguf(
             model_id,
@@ -59,7 +59,7 @@ def measure_model(errand: MeasureModel) -> Need:
     need = footprint.need(layers, space.on_card)
     if llm.kv_cache_gb is not None:
         pages = len(layers or range(footprint.layers)) * footprint.page_bytes(space.on_card)
-        need += int(llm.kv_cache_gb * _GB) - pages
+        need += int(llm.kv_cache_gb * GB) - pages
     folder = str(path) if errand.source else None
     return Need(need, folder, footprint.context, str(draft) if draft and errand.draft_source else None)
 
@@ -75,7 +75,7 @@ def _fetch_draft(errand: MeasureModel, keys: LLMConfig, room: int) -> Path | Non
         cache_dir=keys.models_dir,
         allow_pickle=not keys.pool_model,
         max_weight_bytes=room,
-        storage=_storage(keys, errand.keep),
+        storage=Storage.of(keys.storage_ledger, keys.max_storage_gb, errand.keep),
         served=errand.draft_source and _served(errand.draft_source),
     )
 
@@ -106,11 +106,6 @@ def _check_hub_id(model_id: str) -> None:
             f"{model_id} would be a path on this machine, and the pool's models come only from the hub or "
             "the server. Name it in this worker's settings instead."
         )
-
-
-def _storage(keys: EngineConfig, keep: tuple[str, ...] | None) -> Storage | None:
-    cap = None if keys.max_storage_gb is None else int(keys.max_storage_gb * _GB)
-    return Storage(keys.storage_ledger, cap, keep) if keys.storage_ledger else None
 
 
 def _served(source: ServerFolder) -> Served:

@@ -6,17 +6,17 @@ from typing import Any, cast
 from gpupool.engines.registry import installed_types
 from gpupool.errors import ModelError
 from gpupool.host.memory import available_ram
+from gpupool.host.sizes import GB, gigabytes
 from gpupool.protocol.assignments import Card
 from gpupool.worker.pipe import MeasureSpace
 from gpupool.worker.placement import Space
 
-_GB = 2**30
-_CARD_OVERHEAD = 3 * _GB // 2  # the driver's context, and a step's activations
-_RAM_OVERHEAD = _GB // 2  # torch itself, and the same
+_CARD_OVERHEAD = 3 * GB // 2  # the driver's context, and a step's activations
+_RAM_OVERHEAD = GB // 2  # torch itself, and the same
 
 
 def measure_space(errand: MeasureSpace) -> Space:
-    cap = None if errand.max_memory_gb is None else int(errand.max_memory_gb * _GB)
+    cap = gigabytes(errand.max_memory_gb)
     if not find_spec("torch"):
         if errand.in_full:
             raise ModelError("Cannot run a model here, since torch is missing. Install gpupool[worker].")

@@ -4,7 +4,6 @@ import pytest
 
 from gpupool.config import ConfigError
 from gpupool.engines import LLMEngine, TaskError
-from gpupool.engines.hardware import survey
 from gpupool.errors import ModelError
 from gpupool.runtime.options import LoadOptions
 from tests.engines.scripted import CONTEXT, ScriptedRunner
@@ -83,10 +82,3 @@ def test_an_engine_that_failed_to_load_stays_unloaded(tmp_path):
     assert engine.get_status()["loaded"] is False
     with pytest.raises(TaskError, match=r"load_model\(\)"):
         engine.inference({"messages": [{"role": "user", "content": "a"}]})
-
-
-def test_the_survey_keeps_within_the_owners_cap():
-    hardware = survey(0, 0.001)
-    assert hardware.memory_bytes == 2**30 // 1000
-    assert hardware.accelerated == (hardware.device != "cpu")
-    assert hardware.bandwidth > 0

@@ -15,13 +15,13 @@ from gpupool.distributed.stage import Stage
 from gpupool.engines.base import EventSink
 from gpupool.engines.failures import NOT_LOADED
 from gpupool.engines.generation import LLMBackend
-from gpupool.engines.hardware import gigabytes
 from gpupool.engines.llm import LLMBaseEngine
 from gpupool.engines.native.head import Head
 from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.native.model import TextModel
 from gpupool.engines.text.tokenizer import Tokenizer, stop_tokens
 from gpupool.errors import ModelError
+from gpupool.host.sizes import gigabytes
 from gpupool.hub import fetch_model, outline_folder, weights_id
 from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
@@ -59,14 +59,14 @@ class LLMEngine(LLMBaseEngine):
         with self._loading:
             if self.loaded:
                 return
-            keys, options, ledger = self._keys, self._load_options(), self._keys.storage_ledger
+            keys, options = self._keys, self._load_options()
             layers = keys.layer_range
             fetch = partial(
                 fetch_model,
                 cache_dir=keys.models_dir,
                 allow_pickle=not keys.pool_model,  # the owner named it, and torch reads only its weights
                 max_weight_bytes=weight_budget(options),
-                storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
+                storage=Storage.of(keys.storage_ledger, keys.max_storage_gb),
             )
             if keys.draft:
                 options = replace(options, draft=fetch(keys.draft, revision=keys.draft_revision))

@@ -12,11 +12,12 @@ from gpupool.config import DEFAULT_ENGINE_CONFIGS
 from gpupool.config.engines import EngineConfig
 from gpupool.engines.base import BaseEngine, EventSink
 from gpupool.engines.failures import NOT_LOADED
-from gpupool.engines.hardware import gigabytes, on_passing_thread
 from gpupool.engines.inference import run_job
 from gpupool.engines.oneshot.loop import Breakdown, TaskLoop
 from gpupool.engines.oneshot.model import OneShotModel, Run
+from gpupool.engines.threads import on_passing_thread
 from gpupool.errors import ModelError
+from gpupool.host.sizes import gigabytes
 from gpupool.hub import fetch_model
 from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Event, Failed, TaskError
@@ -124,8 +125,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
         return min(free, gigabytes(self.keys.max_memory_gb) or free)
 
     def _fetch(self, device: torch.device) -> Path:
-        keys, ledger = self.keys, self.keys.storage_ledger
-        room = self._room(device)
+        keys, room = self.keys, self._room(device)
         if self.offloads and keys.enable_cpu_offload and device.type == "cuda":
             room += free_bytes(CPU)
         if self._dtype(device) in (torch.bfloat16, torch.float16):
@@ -138,7 +138,7 @@ class OneShotEngine(BaseEngine, Generic[K]):
             allow_pickle=not keys.pool_model,  # torch reads only weights from it
             allow_code=keys.trust_remote_code,
             max_weight_bytes=room,
-            storage=Storage(ledger, gigabytes(keys.max_storage_gb)) if ledger else None,
+            storage=Storage.of(keys.storage_ledger, keys.max_storage_gb),
         )
 
     def _step(self, model: OneShotModel[Any], runs: Sequence[Run[Any]]) -> None:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from gpupool.config import ConfigError, LLMConfig
 from gpupool.config.section import Section
 from gpupool.engines.servers.machine import card_bytes, ram_bytes, visible_cards
+from gpupool.host.sizes import GB
 from gpupool.hub import fetch_model, weights_id
 from gpupool.hub.outlines import outline_folder
 from gpupool.hub.storage import Storage
 
 LOOPBACK = "127.0.0.1"
-GB = 2**30
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 
 _OUR_FLAGS = ("--host", "--port", "--uds", "--api-key", "--api-key-file")
@@ -56,11 +56,6 @@ def arguments(flags: Mapping[str, Any], extra: Sequence[str], berth: Berth) -> l
     return [*words, *extra, "--host", LOOPBACK, "--port", str(berth.port)]
 
 
-def storage(keys: LLMConfig) -> Storage | None:
-    cap = None if keys.max_storage_gb is None else int(keys.max_storage_gb * GB)
-    return Storage(keys.storage_ledger, cap) if keys.storage_ledger else None
-
-
 def fetch_weights(keys: LLMConfig, model_id: str) -> Weights:
     folder = fetch_model(
         model_id,
@@ -68,7 +63,7 @@ def fetch_weights(keys: LLMConfig, model_id: str) -> Weights:
         cache_dir=keys.models_dir,
         allow_pickle=not keys.pool_model,
         allow_code=keys.trust_remote_code,
-        storage=storage(keys),
+        storage=Storage.of(keys.storage_ledger, keys.max_storage_gb),
         kind="vision",  # these servers load a model's image processor too, if it has one
     )
     return Weights(folder, weights_id(folder), outline_folder(folder, "llm").context)
@@ -80,10 +75,6 @@ def context(keys: LLMConfig, section: Section, name: str, weights: Weights) -> i
     if name in section.model_fields_set:
         return own
     return min(keys.context if "context" in keys.model_fields_set else own, weights.context)
-
-
-def memory_cap(keys: LLMConfig) -> int | None:
-    return None if keys.max_memory_gb is None else int(keys.max_memory_gb * GB)
 
 
 def memory_share(keys: LLMConfig, share: float, cards: int) -> float:

@@ -21,8 +21,10 @@ from gpupool.engines.servers.engine import ServerEngine
 from gpupool.engines.servers.launch import Berth, Launch, Weights
 from gpupool.engines.servers.machine import card_bytes, visible_cards
 from gpupool.engines.servers.seats import Seats
+from gpupool.host.sizes import gigabytes
 from gpupool.hub.gguf import fetch_gguf, outline_file, parts_of
 from gpupool.hub.identity import file_digest, name_weights
+from gpupool.hub.storage import Storage
 from gpupool.protocol.events import Delta, TaskError
 from gpupool.protocol.task_types import pictures_in
 from gpupool.protocol.tasks import GenerateTask, Prompt
@@ -178,14 +180,14 @@ class LlamaCpp(Backend):
             model_id,
             revision=keys.revision,
             cache_dir=keys.models_dir,
-            max_weight_bytes=None if spills else launch.memory_cap(keys),
-            storage=launch.storage(keys),
+            max_weight_bytes=None if spills else gigabytes(keys.max_memory_gb),
+            storage=Storage.of(keys.storage_ledger, keys.max_storage_gb),
         )
         return Weights(file, name_weights(map(file_digest, parts_of(file))), outline_file(file).context)
 
     def launch(self, weights: Weights, berth: Berth) -> Launch:
         keys, own = self.keys, self.keys.llamacpp
-        card, cap = card_bytes(keys.device_id), launch.memory_cap(keys)
+        card, cap = card_bytes(keys.device_id), gigabytes(keys.max_memory_gb)
         offloaded = None if keys.enable_cpu_offload else "all"
         flags = {
             "model": weights.path,

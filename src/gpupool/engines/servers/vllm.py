@@ -11,6 +11,7 @@ from gpupool.engines.servers.call import Call
 from gpupool.engines.servers.dialect import IdDialect
 from gpupool.engines.servers.engine import ServerEngine
 from gpupool.engines.servers.launch import Berth, Launch, Weights
+from gpupool.host.sizes import GB
 from gpupool.modelspec.files import read_object
 
 _METHODS = {"int8": "int8_per_channel_weight_only"}
@@ -62,7 +63,7 @@ class VLLM(Backend):
             "enforce-eager": own.enforce_eager,
             "dtype": own.dtype or keys.dtype,
             "quantization": _METHODS.get(keys.quantization or "", keys.quantization),
-            "kv-cache-memory-bytes": keys.kv_cache_gb and int(keys.kv_cache_gb * launch.GB / cards),
+            "kv-cache-memory-bytes": keys.kv_cache_gb and int(keys.kv_cache_gb * GB / cards),
             "trust-remote-code": keys.trust_remote_code,
             "enable-prompt-tokens-details": True,
             **_parsers(_template(weights.path)),

@@ -11,11 +11,11 @@ import torch
 
 from gpupool.config import DEFAULT_ENGINE_CONFIGS
 from gpupool.config.engines import VisionConfig
-from gpupool.engines.hardware import on_passing_thread
 from gpupool.engines.inference import run_job
 from gpupool.engines.native.engine import LLMEngine
 from gpupool.engines.native.loop import StepLoop
 from gpupool.engines.text.tokenizer import Tokenizer
+from gpupool.engines.threads import on_passing_thread
 from gpupool.engines.vision.processor import Processor
 from gpupool.engines.vision.sight import Sight
 from gpupool.runtime.device import compute_dtype
