@@ -6,7 +6,6 @@ The server, the worker and the client are separate processes on this machine, so
 """
 
 import argparse
-import json
 import os
 import secrets
 import subprocess
@@ -16,8 +15,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from typing import TypeVar
+
+from paired import report_pairs
 
 from gpupool import Client
 from gpupool.cli.terminal import tell
@@ -117,14 +117,7 @@ def main() -> None:
             speeds = measure(addresses, args.pairs, args.seconds)
     except GpupoolError as error:
         sys.exit(f"error: {error}")
-    ratios = [server / direct for server, direct in zip(speeds["server"], speeds["direct"], strict=True)]
-    print(f"{args.model}, {WORKLOADS['batch'].work}; medians of {len(ratios)} pairs of rounds")
-    for name, rounds in speeds.items():
-        print(f"{name:<8}{median(rounds):>8.1f} tokens/s")
-    print(f"ratio   {median(ratios):>8.3f} (from {min(ratios):.3f} to {max(ratios):.3f}; target {TARGET})")
-    if args.json:
-        results = {"model": args.model, "tokens_per_second": speeds, "ratio": median(ratios)}
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    report_pairs(args.model, WORKLOADS["batch"].work, speeds, "server", "direct", TARGET, args.json)
 
 
 if __name__ == "__main__":

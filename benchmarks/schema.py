@@ -14,7 +14,8 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+
+from paired import report_pairs
 
 from gpupool.engines import LLMEngine
 from gpupool.errors import GpupoolError
@@ -98,14 +99,8 @@ def main() -> None:
         speeds = measure(args.model, args.pairs, args.streams, args.tokens)
     except GpupoolError as error:
         sys.exit(f"error: {error}")
-    ratios = [bound / free for bound, free in zip(speeds["schema"], speeds["free"], strict=True)]
-    print(f"{args.model}, {args.streams} at once, {args.tokens} out; medians of {args.pairs} pairs of rounds")
-    for name, rounds in speeds.items():
-        print(f"{name:<8}{median(rounds):>8.1f} tokens/s")
-    print(f"ratio   {median(ratios):>8.3f} (from {min(ratios):.3f} to {max(ratios):.3f}; target {TARGET})")
-    if args.json:
-        results = {"model": args.model, "tokens_per_second": speeds, "ratio": median(ratios)}
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    work = f"{args.streams} at once, {args.tokens} out"
+    report_pairs(args.model, work, speeds, "schema", "free", TARGET, args.json)
 
 
 if __name__ == "__main__":

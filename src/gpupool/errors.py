@@ -11,3 +11,8 @@ class ModelError(GpupoolError):
 
 class AccessError(ModelError):
     """This machine's token may not read a model, though another machine's might."""
+
+
+def one_line(error: object) -> str:
+    """Another library's words, fit to be quoted in a message of ours."""
+    return " ".join(str(error).split())

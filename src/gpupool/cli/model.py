@@ -1,6 +1,6 @@
 """`gpupool model`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +16,7 @@ from gpupool.cli.model_options import (
     Quantization,
     Revision,
     located,
+    options_given,
 )
 from gpupool.cli.options import ApiKey, AsJson, DataFolder, group
 from gpupool.cli.placements import print_models, print_plan
@@ -44,9 +45,7 @@ def add(
     data_dir: DataFolder = None,
 ) -> None:
     """Place a model on the workers, whole or split, and start its download. Add it again to change it."""
-    asked: dict[str, Any] = {"alias": alias, "type": kind, "revision": revision}
-    asked |= {"quantization": quantization, "context": context, "keep_loaded": keep_loaded}
-    asked["draft"] = None if draft is None else located(draft)
+    asked = options_given(alias, kind, revision, quantization, context, keep_loaded, draft)
     with connect(api_key, data_dir) as client:
         planned = client.add_model(located(model_id), **asked)
     if as_json:

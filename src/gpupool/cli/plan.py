@@ -1,7 +1,5 @@
 """`gpupool plan`."""
 
-from typing import Any
-
 from gpupool.cli.connect import connect
 from gpupool.cli.display import print_json
 from gpupool.cli.model_options import (
@@ -14,6 +12,7 @@ from gpupool.cli.model_options import (
     Quantization,
     Revision,
     located,
+    options_given,
 )
 from gpupool.cli.options import ApiKey, AsJson, DataFolder
 from gpupool.cli.placements import print_plan
@@ -33,9 +32,7 @@ def plan(
     data_dir: DataFolder = None,
 ) -> None:
     """Show where a model would be placed and how fast it would run, before any weights are downloaded."""
-    asked: dict[str, Any] = {"alias": alias, "type": kind, "revision": revision}
-    asked |= {"quantization": quantization, "context": context, "keep_loaded": keep_loaded}
-    asked["draft"] = None if draft is None else located(draft)
+    asked = options_given(alias, kind, revision, quantization, context, keep_loaded, draft)
     with connect(api_key, data_dir) as client:
         planned = client.plan_model(located(model), **asked)
     if as_json:

@@ -20,8 +20,6 @@ from gpupool.config.backends import LlamaCppConfig, SGLangConfig, VLLMConfig
 from gpupool.config.section import AnyCase, ConfigError, Env, Folder, Secret, Section
 from gpupool.modelspec.quantization import Quantization
 
-TaskType = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]
-
 DEFAULT_ENGINE_CONFIGS: dict[str, dict[str, Any]] = {
     "llm": {"model_id": "Qwen/Qwen2.5-7B-Instruct", "max_new_tokens": 2048, "temperature": 0.7},
     "vision": {"model_id": "Qwen/Qwen2.5-VL-7B-Instruct", "max_new_tokens": 1024, "temperature": 0.7},

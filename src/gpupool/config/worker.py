@@ -10,10 +10,11 @@ from zoneinfo import ZoneInfo
 import yaml
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from gpupool.config.engines import EngineConfig, EnginesConfig, TaskType
+from gpupool.config.engines import EngineConfig, EnginesConfig
 from gpupool.config.load_control import LoadControlConfig, TimeZone
 from gpupool.config.section import AnyCase, Env, Folder, Port, Secret, Section
 from gpupool.config.sources import Draft
+from gpupool.modelspec.model_types import ModelType
 
 
 def _words(value: object) -> object:
@@ -32,7 +33,7 @@ def _cards(written: object) -> object:
 
 
 Cards = Annotated[int | list[int] | Literal["all"], BeforeValidator(_cards)]
-TaskTypes = Annotated[list[Annotated[TaskType, AnyCase]], Field(min_length=1), BeforeValidator(_words)]
+TaskTypes = Annotated[list[Annotated[ModelType, AnyCase]], Field(min_length=1), BeforeValidator(_words)]
 Label = Annotated[str, Field(max_length=128)]  # the most that a server accepts
 LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"], AnyCase]
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from gpupool.errors import one_line
 from gpupool.protocol.events import Failed, TaskError
 
 NOT_LOADED = Failed("unavailable", "The model is not loaded. Call load_model() first.")
@@ -14,12 +15,12 @@ def failure_of(error: Exception) -> Failed:
     if isinstance(error, TaskError):
         return error.failure
     log.error("A task failed", exc_info=error)
-    return Failed("engine_error", f"The engine failed on this request: {one_line(error)}")
+    return Failed("engine_error", f"The engine failed on this request: {_named(error)}")
 
 
 def breakdown(error: BaseException) -> Failed:
-    return Failed("engine_crashed", f"The engine broke down: {one_line(error)}")
+    return Failed("engine_crashed", f"The engine broke down: {_named(error)}")
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())
+def _named(error: BaseException) -> str:
+    return one_line(f"{type(error).__name__}: {error}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.llm import LLMBaseEngine
-from gpupool.errors import GpupoolError
+from gpupool.errors import GpupoolError, one_line
 from gpupool.protocol.media import ModelType
 
 
@@ -127,7 +127,7 @@ def _import(name: str, path: str) -> object:
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:  # importing runs another package's code
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         raise EngineUnavailableError(
             f"The {name} engine cannot be imported ({cause}). Reinstall it."
         ) from error

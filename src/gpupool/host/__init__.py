@@ -1,1 +1,1 @@
-"""What differs by platform: signals, sockets and the lives of child processes."""
+"""The machine that we run on: its signals, sockets, memory, logs, services and child processes."""

@@ -13,7 +13,8 @@ from gpupool.hub.selection import GGUF_ADVICE, Wanted, list_folder
 from gpupool.hub.served import Served, ServedFolder
 from gpupool.hub.storage import Storage
 from gpupool.hub.transfer import Progress
-from gpupool.modelspec.outline import ModelKind, Outline
+from gpupool.modelspec.model_types import ModelType
+from gpupool.modelspec.outline import Outline
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -27,7 +28,7 @@ def fetch_model(
     allow_code: bool = False,
     max_weight_bytes: int | None = None,
     storage: Storage | None = None,
-    kind: ModelKind = "llm",
+    kind: ModelType = "llm",
     layers: range | None = None,
     progress: Progress | None = None,
     served: Served | None = None,
@@ -57,7 +58,7 @@ def inspect_model(
     model_id: str,
     *,
     revision: str | None = None,
-    kind: ModelKind | None = None,
+    kind: ModelType | None = None,
     dtype: str = "auto",
     cache_dir: str | os.PathLike[str] | None = None,
     allow_pickle: bool = False,

@@ -11,7 +11,8 @@ from gpupool.hub.layers import read_whole
 from gpupool.hub.selection import Listing, Wanted, guess_kind, list_folder
 from gpupool.modelspec.files import read_object
 from gpupool.modelspec.headers import TensorEntry, read_header
-from gpupool.modelspec.outline import ModelKind, Outline, outline_model
+from gpupool.modelspec.model_types import ModelType
+from gpupool.modelspec.outline import Outline, outline_model
 
 Header = dict[str, TensorEntry]
 
@@ -19,7 +20,7 @@ _WINDOW = "sentence_bert_config.json"  # an encoder may take fewer tokens than i
 
 
 def outline_folder(
-    folder: Path, kind: ModelKind | None = None, dtype: str = "auto", wanted: Wanted | None = None
+    folder: Path, kind: ModelType | None = None, dtype: str = "auto", wanted: Wanted | None = None
 ) -> Outline:
     """Of the whole model, also where the folder holds only some of its layers."""
     if whole := read_whole(folder):
@@ -33,7 +34,7 @@ def outline_folder(
 
 def outline_files(
     wanted: Wanted,
-    kind: ModelKind | None,
+    kind: ModelType | None,
     dtype: str,
     listing: Listing,
     get: Callable[[str], Path],
@@ -53,7 +54,7 @@ def outline_files(
 
 
 def outline_headers(
-    kind: ModelKind, config: Mapping[str, Any], headers: Mapping[str, Header], dtype: str, opaque: int = 0
+    kind: ModelType, config: Mapping[str, Any], headers: Mapping[str, Header], dtype: str, opaque: int = 0
 ) -> Outline:
     # A pipeline's components may have tensors of the same name.
     tensors = {

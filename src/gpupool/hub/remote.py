@@ -15,7 +15,8 @@ from gpupool.hub.snapshot import Snapshot, holds
 from gpupool.hub.source import Source
 from gpupool.hub.storage import lock_on
 from gpupool.modelspec.files import read_object
-from gpupool.modelspec.outline import ModelKind, Outline
+from gpupool.modelspec.model_types import ModelType
+from gpupool.modelspec.outline import Outline
 
 
 class Remote(Source):
@@ -35,7 +36,7 @@ class Remote(Source):
             self._download(snapshot, [snapshot.target(file) for file in files], spare, {})
             return snapshot.folder
 
-    def outline(self, kind: ModelKind | None, dtype: str) -> Outline:
+    def outline(self, kind: ModelType | None, dtype: str) -> Outline:
         with self._explained():
             if snapshot := self._local():
                 with suppress(FileNotFoundError, ModelError):  # the cache has too little of it
@@ -52,7 +53,7 @@ class Remote(Source):
     @abstractmethod
     def _connect(self) -> Snapshot: ...
 
-    def _outline_cached(self, snapshot: Snapshot, kind: ModelKind | None, dtype: str) -> Outline:
+    def _outline_cached(self, snapshot: Snapshot, kind: ModelType | None, dtype: str) -> Outline:
         if kind in (None, "llm") and parts.read_whole(snapshot.layers_folder):
             outline = outline_folder(snapshot.layers_folder, "llm", dtype)
         else:

@@ -24,7 +24,7 @@ from gpupool.errors import AccessError, ModelError
 from gpupool.hub.remote import Remote
 from gpupool.hub.selection import Wanted, has_tokenizer, list_folder
 from gpupool.hub.snapshot import Snapshot
-from gpupool.hub.source import one_line
+from gpupool.hub.source import brief
 from gpupool.hub.storage import Storage, sweep
 from gpupool.hub.transfer import Progress
 
@@ -123,7 +123,7 @@ class Repository(Remote):
     def _hub_trouble(self, error: BaseException) -> str:
         name = self._name
         hub = self._api.endpoint.rpartition("@")[2]  # A mirror's URL may hold a password.
-        detail = one_line(error)
+        detail = brief(error)
         match error:
             case errors.GatedRepoError():
                 return f"{name} is gated: accept its terms at {hub}/{name}, and set HF_TOKEN to your token"

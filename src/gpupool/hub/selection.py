@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpupool.errors import ModelError
-from gpupool.modelspec.outline import ModelKind
+from gpupool.modelspec.model_types import ModelType
 
 Listing = Mapping[str, int]  # a file's path in the model, and its bytes
 
@@ -47,7 +47,7 @@ class Wanted:
     allow_pickle: bool = False
     allow_code: bool = False
     max_weight_bytes: int | None = None
-    kind: ModelKind = "llm"
+    kind: ModelType = "llm"
 
     def files(self, listing: Listing, get: Callable[[str], Path]) -> list[str]:
         """Every file that loading needs, weights last. `get` is asked only for files that list others."""
@@ -135,7 +135,7 @@ class Wanted:
             raise ModelError(f"The index of {self.name} is damaged: replace {index}") from None
 
 
-def guess_kind(files: Collection[str], config: Mapping[str, Any]) -> ModelKind:
+def guess_kind(files: Collection[str], config: Mapping[str, Any]) -> ModelType:
     classes = str(config.get("architectures"))
     if "model_index.json" in files:
         return "image_gen"

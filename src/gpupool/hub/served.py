@@ -13,10 +13,10 @@ from gpupool.hub.identity import file_digest, name_weights
 from gpupool.hub.remote import Remote
 from gpupool.hub.selection import Wanted, list_folder
 from gpupool.hub.snapshot import Snapshot
-from gpupool.hub.source import one_line
+from gpupool.hub.source import brief
 from gpupool.hub.storage import Storage, served_home
 from gpupool.hub.transfer import Progress, Span
-from gpupool.modelspec.outline import ModelKind
+from gpupool.modelspec.model_types import ModelType
 
 _ANSWER_SECONDS = 120  # the server reads a span before it gives its checksum
 
@@ -59,7 +59,7 @@ class Served(NamedTuple):
         )
 
 
-def share_folder(folder: Path, kind: ModelKind = "llm") -> list[SharedFile]:
+def share_folder(folder: Path, kind: ModelType = "llm") -> list[SharedFile]:
     """The files that a worker needs: never pickled weights, and no code. The first call reads them all."""
     asked: list[str] = []  # the indexes, which a worker has to read too
 
@@ -123,7 +123,7 @@ class ServedFolder(Remote):
 
 
 def _failure(what: str, error: BaseException) -> ModelError:
-    cause = one_line(error)
+    cause = brief(error)
     if isinstance(error, httpx2.HTTPStatusError):
         cause = f"it answered {error.response.status_code} {error.response.reason_phrase}"
     return ModelError(

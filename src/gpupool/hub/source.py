@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx2
 
-from gpupool.errors import ModelError
+from gpupool.errors import ModelError, one_line
 from gpupool.host.logs import announce
 from gpupool.hub.identity import span_digest
 from gpupool.hub.outlines import Header, header_in
@@ -161,5 +161,5 @@ class Source(ABC):
         )
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
+def brief(error: BaseException) -> str:
+    return one_line(error)[:200] or type(error).__name__

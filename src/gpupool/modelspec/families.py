@@ -51,6 +51,7 @@ FAMILIES = {
 
 # Models that also take pictures, and whose `text_config` is a model of one of those families.
 TEXT_INSIDE = {"gemma3"}
+OUTER_SETTINGS = ("quantization_config", "tie_word_embeddings")  # stated beside a text_config, not in it
 
 _TEXT_PREFIX = re.compile(r"(?:model\.)?language_model\.(?:model\.)?")
 

@@ -6,23 +6,22 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpupool.errors import ModelError
-from gpupool.modelspec.families import FAMILIES, TEXT_INSIDE, text_name
+from gpupool.modelspec.families import FAMILIES, OUTER_SETTINGS, TEXT_INSIDE, text_name
 from gpupool.modelspec.footprint import Footprint
 from gpupool.modelspec.headers import TensorEntry
+from gpupool.modelspec.model_types import ModelType
 from gpupool.modelspec.quantization import GRIDS, checkpoint_quantization, tensor_bytes
 from gpupool.modelspec.spec import describe_model, why_not_paged
 
-ModelKind = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]
 Tensors = Mapping[str, TensorEntry]
 
 DEFAULT_CONTEXT = 32768  # tokens
 _WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
-_OUTER_SETTINGS = ("quantization_config", "tie_word_embeddings")  # stated beside a text_config, not in it
 
 
 @dataclass(frozen=True)
 class Outline:
-    kind: ModelKind
+    kind: ModelType
     family: str
     dtype: str
     stored: Footprint  # as the checkpoint is, at the model's own context
@@ -64,7 +63,7 @@ class Outline:
 
 
 def outline_model(
-    kind: ModelKind, config: Mapping[str, Any], tensors: Tensors, dtype: str = "auto", opaque_bytes: int = 0
+    kind: ModelType, config: Mapping[str, Any], tensors: Tensors, dtype: str = "auto", opaque_bytes: int = 0
 ) -> Outline:
     """`opaque_bytes` are those of weight files that have no header, such as pickled ones."""
     family = str(config.get("model_type") or config.get("_class_name") or "unknown")
@@ -96,7 +95,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The language model's settings, filled in and spelt as transformers would."""
     text = dict(config)
     if inner := config.get("text_config"):
-        text = dict(inner) | {key: config[key] for key in _OUTER_SETTINGS if key in config}
+        text = dict(inner) | {key: config[key] for key in OUTER_SETTINGS if key in config}
         if config.get("model_type") in TEXT_INSIDE:
             text["model_type"] = f"{config['model_type']}_text"
     if family := FAMILIES.get(text.get("model_type", "")):
@@ -122,7 +121,7 @@ def layer_of(config: Mapping[str, Any], tensor: str) -> int | Literal["head"] | 
 
 
 def _why_whole(
-    kind: ModelKind, config: Mapping[str, Any], text: Mapping[str, Any], opaque: int
+    kind: ModelType, config: Mapping[str, Any], text: Mapping[str, Any], opaque: int
 ) -> str | None:
     if kind != "llm":
         return f"{kind} models run whole"
@@ -174,7 +173,7 @@ def _paged(family: str, text: Mapping[str, Any], tensors: Tensors, dtype: str) -
 
 
 def _whole(
-    kind: ModelKind, text: Mapping[str, Any], tensors: Tensors, unlisted: int, width: int
+    kind: ModelType, text: Mapping[str, Any], tensors: Tensors, unlisted: int, width: int
 ) -> Footprint:
     """A family that names its sizes otherwise counts as having no keys and values."""
     floats = unlisted + sum(math.prod(entry.shape) for entry in tensors.values() if entry.dtype in _WIDTHS)

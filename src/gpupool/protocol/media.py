@@ -1,9 +1,8 @@
 """The tasks that generate no tokens, and their results. Another worker simply starts one again."""
 
-from typing import Literal
-
 from msgspec import Struct
 
+from gpupool.modelspec.model_types import ModelType as ModelType
 from gpupool.protocol.lanes import Lane
 from gpupool.protocol.rings import BlockRange
 
@@ -105,6 +104,5 @@ class HiddenStates(Struct, frozen=True, tag="hidden_states"):
     layers: int = 0  # in the model
 
 
-ModelType = Literal["llm", "vision", "image_gen", "whisper", "embedding", "rerank"]
 MediaTask = EmbedTask | RerankTask | ImageTask | SpeechTask | HiddenTask
 MediaResult = Embeddings | Relevance | Images | Transcript | HiddenStates

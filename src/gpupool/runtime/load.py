@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from gpupool.errors import ModelError
-from gpupool.modelspec.families import TEXT_INSIDE, text_name
+from gpupool.errors import ModelError, one_line
+from gpupool.modelspec.families import OUTER_SETTINGS, TEXT_INSIDE, text_name
 from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
 from gpupool.runtime.checkpoint import Checkpoint
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 # Tokens in a step: enough to reach the device's peak, and few enough that streams go on beside a long prompt.
 CPU_STEP_ROWS = 256
 CARD_STEP_ROWS = 2048
-_OUTER_SETTINGS = ("quantization_config", "tie_word_embeddings")  # stated beside a text_config, not in it
 
 
 def load_runner(folder: Path, options: LoadOptions) -> Runner:
@@ -271,7 +270,7 @@ def _text_model(config: PreTrainedConfig) -> PreTrainedConfig:
     if config.model_type not in TEXT_INSIDE:
         return config
     text = config.get_text_config()
-    shared = {key: value for key, value in config.to_dict().items() if key in _OUTER_SETTINGS}
+    shared = {key: value for key, value in config.to_dict().items() if key in OUTER_SETTINGS}
     return type(text).from_dict(text.to_dict() | shared)
 
 
@@ -280,7 +279,7 @@ def _has_own_code(config: PreTrainedConfig) -> bool:
 
 
 def _unusable(folder: Path, error: Exception, remedy: str = "Choose a causal language model.") -> ModelError:
-    cause = " ".join(str(error).split())[:200]
+    cause = one_line(error)[:200]
     return ModelError(f"The model in {folder} cannot generate text here ({cause}). {remedy}")
 
 

@@ -8,12 +8,11 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from gpupool.protocol.assignments import Card
-from gpupool.protocol.lanes import Lane
+from gpupool.protocol.lanes import LIVE_USE, Lane
 from gpupool.protocol.media import ModelType
 
 Name = TypeVar("Name")
 
-LIVE_USE = 60.0  # seconds after a live request for which its model still counts as in live use
 QUEUED_TURN = 300.0  # seconds for which queued work keeps its model from other queued work
 
 

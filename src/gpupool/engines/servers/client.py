@@ -9,6 +9,7 @@ import httpx2
 import msgspec
 from msgspec import Struct
 
+from gpupool.errors import one_line
 from gpupool.protocol.events import ErrorCode, TaskError
 from gpupool.transport.url import reach
 
@@ -96,7 +97,7 @@ class Client:
         if status in (401, 403):
             cause = "refused the key" if self._key else "needs a key"
             return TaskError("engine_error", f"{self.title} {cause}. Check engines.llm.api_key.")
-        said = " ".join(str(error).split())
+        said = one_line(error)
         said = said.replace(self._key, "********") if self._key and len(self._key) >= 8 else said
         kind: ErrorCode = "overloaded" if status in (429, 503) else "engine_error"
         if status in (400, 413, 422):

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from gpupool.engines.text.dialects import find_dialect, find_thinking
 from gpupool.engines.text.shapes import Conversation, Shape, describe, shapes
+from gpupool.errors import one_line
 from gpupool.protocol.events import TaskError
 from gpupool.protocol.tasks import Message, Picture, Tool, ToolCall
 
@@ -80,7 +81,7 @@ class ChatTemplate:
                 )
             )
         except Exception as error:  # a template is a program, and may raise anything
-            cause = " ".join(str(error).split())
+            cause = one_line(error)
             message = f"The model's chat template refused these messages: {cause}"
             raise TaskError("invalid_request", message, "messages") from error
 

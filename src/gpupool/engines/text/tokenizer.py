@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from gpupool.engines.text.chat import ChatTemplate
 from gpupool.engines.text.dialects import MARKERS
 from gpupool.engines.text.matchers import Matchers
-from gpupool.errors import ModelError
+from gpupool.errors import ModelError, one_line
 from gpupool.modelspec.files import check_configs, read_object
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -129,7 +129,7 @@ def _read(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
                 f"The tokenizer in {folder} needs the model's own code. "
                 "Set trust_remote_code if you trust its author."
             ) from error
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). {_REMEDY}") from error
     return inner
 

@@ -12,7 +12,7 @@ from transformers.models.auto.processing_auto import (  # type: ignore[attr-defi
     processor_class_from_name,
 )
 
-from gpupool.errors import ModelError
+from gpupool.errors import ModelError, one_line
 from gpupool.modelspec.files import check_configs, read_object
 from gpupool.protocol.events import TaskError
 
@@ -28,9 +28,7 @@ class Processor:
             if "trust_remote_code" in str(error):
                 message = f"The model in {folder} needs its own code. If you trust it, set trust_remote_code."
             else:
-                message = (
-                    f"The model in {folder} cannot read pictures here: {' '.join(str(error).split()):.300}"
-                )
+                message = f"The model in {folder} cannot read pictures here: {one_line(error):.300}"
             raise ModelError(message) from error
         if not hasattr(inner, "image_processor"):
             raise ModelError(
@@ -69,7 +67,7 @@ class Processor:
                 text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt", **options
             )
         except (ValueError, IndexError, StopIteration) as error:
-            message = f"The model cannot take these pictures: {' '.join(str(error).split()):.200}"
+            message = f"The model cannot take these pictures: {one_line(error):.200}"
             raise TaskError("invalid_request", message, "messages") from error
         return inputs
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from gpupool.protocol.lanes import LIVE_USE
 from gpupool.server.models.entry import PoolModel
 from gpupool.server.models.state import Snapshot, Use, Wake
 
 IDLE = 900.0  # seconds without a task, after which a split model is unloaded
-LIVE_USE = 60.0  # seconds after a live request for which queued work may not put its model out
 TURN = 30.0  # seconds for which a model in use keeps its memory from another that is as urgent
 
 
