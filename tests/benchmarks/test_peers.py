@@ -1,3 +1,5 @@
+"""The figures that the comparison with other servers draws from its rounds."""
+
 from importlib import import_module
 from xml.etree import ElementTree
 

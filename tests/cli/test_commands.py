@@ -1,3 +1,5 @@
+"""The command line as a process: its help, its errors, `chat` and `bench`."""
+
 import json
 import os
 import signal

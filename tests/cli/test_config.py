@@ -1,3 +1,5 @@
+"""`gpupool config show`."""
+
 import json
 import os
 import re

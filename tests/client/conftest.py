@@ -1,3 +1,5 @@
+"""What the SDK's tests share: a clean environment, and servers to call."""
+
 import os
 from contextlib import ExitStack
 

@@ -1,3 +1,5 @@
+"""Which server a client calls, and which key it may send there."""
+
 import os
 from contextlib import suppress
 

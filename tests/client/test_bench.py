@@ -1,3 +1,5 @@
+"""What `bench` asks of a server, and the figures that it draws from the replies."""
+
 import threading
 from collections import Counter
 from types import SimpleNamespace

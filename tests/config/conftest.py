@@ -1,3 +1,5 @@
+"""Keeps this machine's own settings out of the tests."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""The data folder, and the admin key in it."""
+
 import stat
 import sys
 

@@ -1,3 +1,5 @@
+"""What single keys of the settings accept and mean."""
+
 import os
 from datetime import time
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Where settings come from, in what order, and what a wrong one says."""
+
 import os
 import socket
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""A mock hub for the tests of downloads."""
+
 from functools import partial
 
 import pytest

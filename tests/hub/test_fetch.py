@@ -1,3 +1,5 @@
+"""Downloading a model: which files, how often, and what each failure says."""
+
 import errno
 import json
 import os

@@ -1,3 +1,5 @@
+"""The record of gpupool's own downloads."""
+
 from gpupool.hub.storage import Storage, purge, used_bytes
 
 

@@ -1,3 +1,5 @@
+"""Reading the headers of weight files, sound and damaged."""
+
 import io
 import json
 from contextlib import suppress

@@ -1,3 +1,5 @@
+"""Tickets for direct calls, and the URLs that a worker may offer."""
+
 import httpx2
 import pytest
 from hypothesis import given

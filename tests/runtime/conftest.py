@@ -1,3 +1,5 @@
+"""Tiny models for the runtime's tests."""
+
 from contextlib import ExitStack
 from functools import cache
 

@@ -1,3 +1,5 @@
+"""Dividing memory among weights, pages and tiers."""
+
 from pathlib import Path
 
 import pytest

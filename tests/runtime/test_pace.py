@@ -1,3 +1,5 @@
+"""Measuring how fast a device is."""
+
 from gpupool.runtime import pace
 from gpupool.runtime.cpu.library import KernelsUnavailable
 

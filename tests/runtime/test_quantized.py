@@ -1,3 +1,5 @@
+"""Quantised models: their error, their size, and answers that batching leaves alone."""
+
 from array import array
 from statistics import median
 

@@ -1,3 +1,5 @@
+"""Drawing tokens: their distribution, and what a seeded draw may depend on."""
+
 import math
 
 import numpy as np

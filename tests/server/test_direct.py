@@ -1,3 +1,5 @@
+"""Which worker the server sends a direct call to, and what its ticket allows."""
+
 import base64
 import time
 

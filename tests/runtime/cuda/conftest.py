@@ -1,3 +1,5 @@
+"""The device on which the Triton kernels are tested, and its tolerance."""
+
 import os
 from importlib.util import find_spec
 

@@ -1,3 +1,5 @@
+"""Compiling the Triton kernels with no card."""
+
 import json
 import os
 import subprocess

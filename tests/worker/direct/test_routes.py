@@ -1,3 +1,5 @@
+"""A worker's direct routes."""
+
 import json
 import re
 import signal
