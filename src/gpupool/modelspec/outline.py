@@ -51,7 +51,8 @@ class Outline:
             )
         chosen = self.stored if quantization is None else self.quantized[quantization]
         context = min(context or DEFAULT_CONTEXT, chosen.context)
-        return replace(chosen, context=context, draft=self.draft and self.draft.footprint(None, context))
+        draft = None if self.draft is None else self.draft.footprint(None, context)
+        return replace(chosen, context=context, draft=draft)
 
     def with_draft(self, draft: "Outline") -> "Outline":
         """Raises `ModelError` unless both run on pages."""
