@@ -59,7 +59,8 @@ def work_routes(keys: Keys, jobs: Jobs, batches: Batches) -> APIRouter:
 
     async def owner(table: Table, name: str) -> Caller:
         def read(connection: Connection) -> str | None:
-            return connection.scalar(select(table.c.key_id).where(table.c.id == name))
+            found: str | None = connection.scalar(select(table.c.key_id).where(table.c.id == name))
+            return found
 
         if "\0" in name or not (key_id := await jobs.db.read(read)):
             raise TaskError("not_found", f"There is no {name[:100]!r}. It may have been deleted.")
