@@ -282,9 +282,9 @@ async def measure_jobs(verdicts: Verdicts, queued: int, rounds: int) -> None:
         await fill_queue(short, queued // 10)
         await fill_queue(long, queued)
         pairs = [(await job_costs(short), await job_costs(long)) for _ in range(1 + rounds)][1:]
-    verdicts.compare("accepting it", [(few[0], many[0]) for few, many in pairs])
-    verdicts.compare("running it", [(few[1], many[1]) for few, many in pairs])
-    verdicts.compare("both", [(sum(few), sum(many)) for few, many in pairs])
+        verdicts.compare("accepting it", [(few[0], many[0]) for few, many in pairs])
+        verdicts.compare("running it", [(few[1], many[1]) for few, many in pairs])
+        verdicts.compare("both", [(sum(few), sum(many)) for few, many in pairs])
 
 
 def main() -> None:
