@@ -185,7 +185,7 @@ class Model:
             self._process, self.loaded_at = process, time.monotonic()
             self.work = Workload(process.send, around.on_events, around.timing)
             part = process.info.part and replace(process.info.part, seats=around.seats)
-            self._berth = part and Berth(process, around.hops, lambda report: self.update(ring=report))
+            self._berth = Berth(process, around.hops, lambda each: self.update(ring=each)) if part else None
             self.status = replace(
                 self.status,
                 info=replace(process.info, model=self.status.model, part=part),
