@@ -66,7 +66,7 @@ def _worker(enrolled: Enrolled, machine: Machine | None) -> WorkerView:
             _engine(each, machine.offers.get(each.names[0]) if each.takes_tasks else None) for each in loaded
         ],
         downloads={each.model: each.download for each in downloading if each.download},
-        lent_bytes=status.capacity and _lent(status.capacity),
+        lent_bytes=_lent(status.capacity) if status.capacity else None,
     )
 
 
