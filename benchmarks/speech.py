@@ -90,7 +90,8 @@ def main() -> int:
     if engine.device != "cpu":
         raise GpupoolError("This compares processors: hide the card with CUDA_VISIBLE_DEVICES=''")
     sound, said = recording(60 * args.minutes)
-    command = [python, Path(__file__).with_name("peer_whisper.py"), converted, f"--threads={args.threads}"]
+    script = Path(__file__).with_name("peer_whisper.py")
+    command: list[str | Path] = [python, script, converted, f"--threads={args.threads}"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer,

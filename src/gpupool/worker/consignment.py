@@ -75,10 +75,10 @@ class Consignment:
         gone = self._assigned()
         for same_alias in (True, False):  # a model may be in the pool twice, under two aliases
             for assignment in list(wanted):
-                if model := next((each for each in gone if _serves(each, assignment, same_alias)), None):
-                    gone.remove(model)
+                if kept := next((each for each in gone if _serves(each, assignment, same_alias)), None):
+                    gone.remove(kept)
                     wanted.remove(assignment)
-                    self._follow(model, assignment)
+                    self._follow(kept, assignment)
         for model in gone:
             self._shelf.remove(model)
         for assignment in wanted:

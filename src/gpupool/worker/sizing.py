@@ -48,7 +48,7 @@ def measure_model(errand: MeasureModel) -> Need:
             storage=storage,
             kind=errand.kind,
             layers=layers,
-            served=errand.source and _served(errand.source),
+            served=_served(errand.source) if errand.source else None,
         )
         outline = outline_folder(path, errand.kind, keys.dtype)
     draft = _fetch_draft(errand, llm, room) if backend == "native" else None
@@ -76,7 +76,7 @@ def _fetch_draft(errand: MeasureModel, keys: LLMConfig, room: int) -> Path | Non
         allow_pickle=not keys.pool_model,
         max_weight_bytes=room,
         storage=Storage.of(keys.storage_ledger, keys.max_storage_gb, errand.keep),
-        served=errand.draft_source and _served(errand.draft_source),
+        served=_served(errand.draft_source) if errand.draft_source else None,
     )
 
 

@@ -103,7 +103,7 @@ class Transcription:
             if (text := self._vocabulary.text(words)).strip():
                 times = round(start / RATE, 3), round(end / RATE, 3)
                 self._segments.append(Segment(*times, text, tuple(words), *scores))
-        return rest and self._window(rest)
+        return self._window(rest) if rest else None
 
     def _repeats(self, draft: Draft) -> bool:
         return compression_ratio(self._vocabulary.text(draft.tokens)) > _MAX_COMPRESSION

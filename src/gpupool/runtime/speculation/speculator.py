@@ -78,7 +78,7 @@ class Speculator:
     ) -> None:
         """`chunk` is as for `Drafter`. With `graphs`, steps are on a card that replays short ones."""
         self.drafted = self.accepted = 0  # tokens
-        self.drafter = model and Drafter(model, chunk, clock, thrifty=length == "auto")
+        self.drafter = Drafter(model, chunk, clock, thrifty=length == "auto") if model else None
         self._scheduler = scheduler
         self._length = length
         self._graphs = graphs

@@ -159,7 +159,8 @@ def _nudges(
         for status in worker.status.models:
             name, use = status.model.casefold(), snapshot.uses.get(status.model.casefold(), Use())
             if not status.assigned:
-                if status.state == "idle" and awaited.get((worker.worker, status.layers)) == name:
+                layers = status.layers
+                if layers and status.state == "idle" and awaited.get((worker.worker, layers)) == name:
                     yield worker.link, Load(status.names[0], "live" if use.live_at == use.at else "job")
             elif status.state in ("loading", "ready") and name in models and name not in memory.awake:
                 model = models[name]

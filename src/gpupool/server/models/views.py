@@ -106,7 +106,7 @@ def _added(
         quantization=model.quantization,
         context=model.footprint.context,
         keep_loaded=model.keep_loaded,
-        draft=model.draft and model.draft.model,
+        draft=model.draft.model if model.draft else None,
         download_bytes=model.outline.download_bytes,
         layers=model.outline.layers,
         parts=(*parts, *copies),
