@@ -37,9 +37,9 @@ async def test_jobs_wait_through_a_restart_and_rerun_with_their_seed(tmp_path):
         job = await begun(rig, await submit(rig, ON_ONE))
         [first] = rig.bus.frames(Submit)
     async with server(tmp_path) as rig:
-        waiting = await eventually(lambda: show(rig, job), lambda seen: seen["status"] == "queued")
-        assert (waiting["worker_id"], waiting["started_at"]) == (None, None)
-        assert waiting["waiting_reason"]
+        # A new server first expects its workers back, and so has no reason to give.
+        waiting = await eventually(lambda: show(rig, job), lambda seen: seen["waiting_reason"])
+        assert (waiting["status"], waiting["worker_id"], waiting["started_at"]) == ("queued", None, None)
         later = [await submit(rig, params=params) for params in ({"model": MODEL.upper(), "seed": 7}, {})]
         reply = await rig.http.post(JOBS, json=request(params={"model": "Other/Model"}))
         assert refusal(reply) == (404, "model_not_found")
