@@ -11,7 +11,6 @@ import pytest
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.worker.identity import Identity, keep_identity
-from tests.end_to_end.pool import pool
 
 FILE = """\
 name: "[red]a\\e[2J\\nb"
@@ -58,7 +57,7 @@ def test_the_table_gives_each_value_and_its_source(show):
     assert rows["engines.llm[1].model_id"] == ("org/b", "config.yaml, line 9")
     assert rows["engines.llm[0].enable_cpu_offload"] == ("false", "config.yaml, line 4")
     assert rows["engines.whisper.model_id"] == ("org/ears", "config.yaml, line 14")
-    assert "peer.port" not in rows
+    assert rows["peer.port"] == ("null", "default")
     assert "hunter2" not in done.stdout + done.stderr
     assert "kv_ram_gb" not in done.stderr
 
@@ -78,10 +77,3 @@ def test_a_mistake_is_one_line(show):
     done = show("--config", "missing.yaml")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "missing.yaml" in done.stderr
-
-
-def test_a_worker_warns_at_start_of_keys_that_do_nothing(tmp_path):
-    with pool(tmp_path) as it:
-        assert (
-            "lacks what these settings ask for: peer.port" in it.add_worker(env={"GPU_PEER_PORT": "1"}).stderr
-        )

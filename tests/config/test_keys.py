@@ -84,7 +84,6 @@ def test_keys_for_larger_pools_are_read_and_saved():
     assert (big.quantization, big.sglang.extra_args) == ("fp8", ["--log-level", "a b"])
     assert (split.layers, split.draft_tokens) == ("10:20", 4)
     assert config.engine_keys(split)["device_id"] == 1
-    assert config.unused() == []
     config.save("saved.yaml")
     assert load_config("saved.yaml") == config
 
@@ -129,13 +128,12 @@ def test_enrolment_gives_defaults():
     assert (config.worker_id, config.token, config.storage.max_gb) == ("w-1", "mine", None)
     guest = Identity("w-2", "token", "https://enrolled.test", guest=True)
     config = load("storage: {max_gb: null}", enrolled=guest)
-    assert (config.storage.max_gb, config.peer.enabled, config.unused()) == (50, False, [])
+    assert (config.storage.max_gb, config.peer.enabled) == (50, False)
     assert load("storage: {max_gb: 500}", enrolled=guest).storage.max_gb == 500
 
 
-def test_the_examples_load_and_use_only_what_this_release_has():
+def test_the_examples_load():
     configs = {file.stem: load_config(file) for file in (ROOT / "examples").glob("*.yaml")}
-    assert {name: config.unused() for name, config in configs.items()} == {name: [] for name in configs}
     assert configs["evenings"].country == "NO"
     assert configs["evenings"].load_control.hours == (time(23, 30), time(7))
 

@@ -17,7 +17,7 @@ def show(config: ConfigFile = None, as_json: AsJson = False, data_dir: StateFold
     """Print the worker settings in force, and where each came from. Secrets are masked."""
     from gpupool.config import WorkerConfig, report
     from gpupool.config.datadir import DataDir
-    from gpupool.config.loading import gather, warn_of_unused
+    from gpupool.config.loading import gather
     from gpupool.worker.identity import read_identity
 
     draft = gather(config, enrolled=read_identity(DataDir(data_dir)))
@@ -30,7 +30,6 @@ def show(config: ConfigFile = None, as_json: AsJson = False, data_dir: StateFold
         values = min(max(len(value) for _, value, _ in table), _WIDEST_VALUE)
         for key, value, source in [("KEY", "VALUE", "FROM"), *table]:
             print(inert(f"{key:<{keys}}  {value:<{values}}  {source}"))
-    warn_of_unused(settings)
 
 
 def _spelt(value: object) -> str:

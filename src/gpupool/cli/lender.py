@@ -10,7 +10,6 @@ from gpupool.cli.first_models import fill_empty_pool, load_first_models, model_r
 from gpupool.cli.lifetime import first_of, meanwhile, run_until_stopped, say
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
-from gpupool.config.loading import warn_of_unused
 from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.protocol.enrolment import InviteToken
 from gpupool.protocol.timing import Timing
@@ -71,7 +70,6 @@ async def lending(
     config: WorkerConfig, data: DataDir, worker_id: str, uplink: Uplink, timing: Timing, stop: asyncio.Event
 ) -> AsyncIterator[Worker]:
     """A running worker that has no models yet."""
-    warn_of_unused(config)
     worker = Worker(config, data, uplink, timing, ENGINE_PROGRAM)
     async with AsyncExitStack() as stack:
         if config.direct.enabled:

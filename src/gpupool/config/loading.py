@@ -81,11 +81,6 @@ def gather(
     return draft
 
 
-def warn_of_unused(config: WorkerConfig) -> None:
-    if keys := config.unused():
-        log.warning("This release lacks what these settings ask for: %s", ", ".join(keys))
-
-
 def _apply_enrolment(draft: Draft, enrolled: Enrolled) -> None:
     draft.override(_URL, enrolled.url, _ENROLMENT)
     defaults: dict[KeyPath, str] = {("worker_id",): enrolled.worker_id, ("token",): enrolled.token}

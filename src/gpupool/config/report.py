@@ -36,15 +36,13 @@ def shown(config: WorkerConfig) -> dict[str, Any]:
 
 
 def rows(config: WorkerConfig, draft: Draft) -> Iterator[Row]:
-    """Keys that this release does not use are left out, unless someone set them."""
     for path, value in _leaves(shown(config), ()):
         names = [part for part in path if isinstance(part, str)]
         source = draft.source(path)
         if names[-1] == "enable_cpu_offload":  # an engine's follows the machine's
             source = source or draft.source(("gpu", "enable_cpu_offload"))
-        if source or not WorkerConfig.marked(Mark.UNUSED, names):
-            key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-            yield Row(key[1:], value, source or "default")
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+        yield Row(key[1:], value, source or "default")
 
 
 def _masked(value: Any, names: tuple[str, ...]) -> Any:

@@ -38,7 +38,6 @@ class Mark(Enum):
     """In a field's annotation, what else is true of it."""
 
     SECRET = auto()  # its value is never shown
-    UNUSED = auto()  # it is checked and kept, but this release lacks its feature
 
 
 def _fit_for_a_header(key: str | None) -> str | None:
@@ -95,16 +94,8 @@ class Section(BaseModel):
         return mark in cls.model_fields[keys[0]].metadata or bool(section and section.marked(mark, keys[1:]))
 
     def unused(self) -> list[str]:
-        """The keys that ask for something that this release lacks. Turning a feature off asks nothing."""
-        keys = []
-        for key, value in self:
-            if self.marked(Mark.UNUSED, [key]):
-                keys += [key] if value and key in self.model_fields_set else []
-                continue
-            for section in value if isinstance(value, list) else [value]:
-                if isinstance(section, Section):
-                    keys += [f"{key}.{inner}" for inner in section.unused()]
-        return list(dict.fromkeys(keys))
+        """The keys that this release ignores: none. Programs written for an earlier one may ask."""
+        return []
 
     @classmethod
     def _section_at(cls, key: str) -> "type[Section] | None":
