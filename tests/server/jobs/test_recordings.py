@@ -41,6 +41,7 @@ async def test_a_large_recording_crosses_a_slow_link_once_while_tokens_flow(tmp_
     digest = recording(path := tmp_path / "talk", size := 12 * 2**20)
     async with server(tmp_path) as rig, relay_to(rig.port, rate=2**23) as relay:
         await add_listener(rig, relay.url)
+        await until(lambda: rig.offers("one")[0].worker.status.reaches.server)  # it has measured its link
         async with AsyncClient(rig.url, rig.key) as client, rig.run(task(tokens=10**6, delay=0.01)) as stream:
             hearing, carried = asyncio.create_task(client.transcribe(path)), [relay.carried]
             async for _ in stream:
@@ -48,7 +49,7 @@ async def test_a_large_recording_crosses_a_slow_link_once_while_tokens_flow(tmp_
                 if hearing.done():
                     break
             assert ((await hearing).text, await client.files()) == (digest, [])
-        assert size < relay.carried < size + 2**20
+        assert size < relay.carried - carried[0] < size + 2**20
         assert max(after - before for before, after in pairwise(carried)) < size / 2
 
 
