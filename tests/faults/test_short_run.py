@@ -27,5 +27,9 @@ async def test_the_promises_hold_until_recovery_is_broken_on_purpose(tmp_path):
 
         pool.sabotage(["repeat", "forget", "pages"])
         it.clients.patience = 10
-        await it.bout(SABOTAGED)
-        assert {"wrong token", "job lost", "page leak"} <= {each.promise for each in check(it.history)}
+        unseen = {"wrong token", "job lost", "page leak"}
+        for _ in range(6):  # a blow breaks nothing if no work was under it just then
+            await it.bout(SABOTAGED)
+            if not (unseen := unseen - {each.promise for each in check(it.history)}):
+                break
+        assert not unseen

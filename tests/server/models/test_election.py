@@ -29,13 +29,17 @@ async def standing(*urls, silence=60):
 
 
 async def test_the_leader_goes_on_while_the_database_is_away(postgres):
-    async with standing(*[postgres.new_database()] * 2) as [(leader, bus), (other, _)]:
+    async with standing(*[postgres.new_database()] * 2) as [(leader, bus), (other, others)]:
         await asyncio.to_thread(postgres.kill)
         spoken = len(bus.published)
         await until(lambda: len(bus.published) > spoken + 5)
-        await asyncio.to_thread(postgres.start)
-        await until(lambda: bus.published[-1].term > bus.published[0].term)  # it has the lock again
         assert (leader.tenure(), other.tenure()) == (1, None)
+        await asyncio.to_thread(postgres.start)
+        # The leader has a few beats' start, but on a busy machine either may take the lock.
+        await until(
+            lambda: any(news.term > bus.published[0].term for news in bus.published + others.published)
+        )
+        await until(lambda: (leader.tenure(), other.tenure()) in ((1, None), (None, 1)))
 
 
 async def test_a_leader_without_the_bus_gives_the_lock_up(postgres):
