@@ -70,7 +70,9 @@ class Office:
                 connection.close()
                 return None
             timeout = func.set_config("idle_session_timeout", str(round(self._lease * 1000)), False)
-            self._term = int(connection.execute(select(func.txid_current(), timeout)).scalar_one())
+            # After a crash, the id of a transaction that wrote nothing is given out again.
+            written = func.pg_logical_emit_message(True, "gpupool", "term")
+            self._term = int(connection.execute(select(func.txid_current(), timeout, written)).scalar_one())
             return self._term
         except SQLAlchemyError as error:
             self._leave()
