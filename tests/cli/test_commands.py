@@ -5,13 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib import metadata
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupool.cli.terminal import inert
+from gpupool.client.bench import AT_ONCE
 from gpupool.config.datadir import DataDir
 from tests.client.mock_openai import MockOpenAI, chunk
 
@@ -34,14 +37,13 @@ def gpupool(*args, stdin=b""):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
+@contextmanager
 def start(*args, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE):
-    return subprocess.Popen(
-        [*COMMAND, *args],
-        stdin=stdin,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        # A suite that runs in the background would pass on its deafness to Ctrl-C.
-    )
+    with subprocess.Popen([*COMMAND, *args], stdin=stdin, stdout=subprocess.PIPE, stderr=stderr) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def read_until(process, ending):
@@ -166,8 +168,9 @@ def test_a_conversation_outlives_ctrl_c_and_errors(server):
     assert histories[-2:] == [["rules", "one", "w w ", "long", "partial", "two"], ["rules", "three"]]
 
 
-@posix
-def test_ctrl_c_ends_a_bench_whose_requests_hang(server):
+@pytest.mark.skipif(sys.platform != "linux", reason="signals a thread by its id")
+@pytest.mark.parametrize("thread", [0, -1], ids=["the waiting thread", "another thread"])
+def test_ctrl_c_ends_a_bench_whose_requests_hang(server, thread):
     def script(request):
         if request["max_tokens"] == 1:
             return server.obey(request)
@@ -176,9 +179,10 @@ def test_ctrl_c_ends_a_bench_whose_requests_hang(server):
 
     server.script = script
     with start("bench") as process:
-        server.hangups.get(timeout=60)
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate()
+        for _ in range(AT_ONCE):
+            server.hangups.get(timeout=60)
+        os.kill(psutil.Process(process.pid).threads()[thread].id, signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
     assert process.returncode == 130
     assert b"Traceback" not in errors
 

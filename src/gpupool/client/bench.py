@@ -177,7 +177,11 @@ class Bench:
     def _together(self, prompts: Sequence[list[Message]], max_tokens: int) -> tuple[list[Usage], float]:
         # Unlike an executor's, this pool's threads do not hold up the exit after Ctrl-C.
         with ThreadPool(len(prompts)) as pool:
-            replies = pool.map(partial(self._request, max_tokens=max_tokens), prompts, chunksize=1)
+            asked = pool.map_async(partial(self._request, max_tokens=max_tokens), prompts, chunksize=1)
+            # An endless wait would sleep through a Ctrl-C that comes just before it, or to another thread.
+            while not asked.ready():
+                asked.wait(0.5)
+        replies = asked.get()
         seconds = max(reply.finished for reply in replies) - min(reply.sent for reply in replies)
         return [reply.usage for reply in replies], seconds
 
