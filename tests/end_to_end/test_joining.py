@@ -13,7 +13,7 @@ import pytest
 from gpupool.config.datadir import DataDir
 from gpupool.hub.storage import Storage
 from gpupool.server.certificate import own_certificate
-from tests.end_to_end.launch import launch
+from tests.end_to_end.launch import Program, launch
 from tests.end_to_end.pool import MODEL, Pool, gpupool, patched, pool
 from tests.host.liveness import wait_until, wait_until_gone
 
@@ -72,6 +72,17 @@ def test_a_second_server_or_worker_on_one_folder_is_refused(tmp_path):
         assert "A worker is already running" in refusal(worker.command("worker"))
         assert route(it.server) == ["one"]
         assert it.command("invite").returncode == 0  # the folder still leads to the first
+
+
+def test_a_given_admin_key_stays_out_of_the_log(tmp_path):
+    server = Program(tmp_path, ["server", "--port", "0"], {"GPUPOOL_ADMIN_KEY": "a-long-secret"})
+    try:
+        server.wait_for(lambda: "\ncurl " in server.stdout)
+    finally:
+        server.kill()
+    assert "GPUPOOL_ADMIN_KEY" in server.stdout
+    assert "a-long-secret" not in server.stdout + server.stderr
+    assert "#link=" not in server.stdout
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import secrets
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from urllib.request import getproxies
 
 from gpupool.cli.lifetime import first_of, run_until_stopped, say
 from gpupool.config import ConfigError
-from gpupool.config.datadir import DataDir
+from gpupool.config.datadir import DataDir, given_admin_key
 from gpupool.config.sources import load_dotenv
 from gpupool.host.crowds import prepare_for_crowds
 from gpupool.host.logs import LogFormat, log_to_stderr
@@ -107,7 +108,11 @@ def welcome(server: Server, rows: Sequence[str], model: str | None = None) -> st
     rows = [*rows, f"URL:     {site.url}/v1"]
     if site.public_url != site.url:
         rows.append(f"Public:  {site.public_url}/v1")
-    rows += [f"Key:     {key}", f"Console: {server.console.link(site.url)}"]
+    if given_admin_key() and not sys.stdout.isatty():  # the admin has the key, and a log's readers must not
+        key = "YOUR_KEY"
+        rows += ["Key:     the one in GPUPOOL_ADMIN_KEY", f"Console: {site.url}/"]
+    else:
+        rows += [f"Key:     {key}", f"Console: {server.console.link(site.url)}"]
     curl = ["curl", f"{site.url}/v1/{'chat/completions' if model else 'models'}"]
     if getproxies():
         curl += ["--noproxy", "*"]

@@ -24,7 +24,7 @@ class DataDir:
 
     def known_admin_key(self) -> str | None:
         """GPUPOOL_ADMIN_KEY, else the stored key."""
-        if key := os.environ.get("GPUPOOL_ADMIN_KEY", "").strip():
+        if key := given_admin_key():
             return checked_key(key, "GPUPOOL_ADMIN_KEY")
         key = self.read("admin-key")
         return checked_key(key, str(self.path / "admin-key")) if key else None
@@ -117,6 +117,11 @@ class DataDir:
         return ConfigError(
             f"Cannot use the data folder {self.path}: {error.strerror}. Choose another with --data-dir"
         )
+
+
+def given_admin_key() -> str:
+    """GPUPOOL_ADMIN_KEY, which is neither stored nor logged. Empty if it is not set."""
+    return os.environ.get("GPUPOOL_ADMIN_KEY", "").strip()
 
 
 def checked_key(key: str, source: str) -> str:

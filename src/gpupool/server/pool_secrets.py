@@ -4,7 +4,6 @@ Each keeps a copy in its own data folder, where the commands of its machine look
 """
 
 import logging
-import os
 import secrets
 import time
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from functools import partial
 from sqlalchemy import Connection, func, select
 
 from gpupool.config import ConfigError
-from gpupool.config.datadir import DataDir
+from gpupool.config.datadir import DataDir, given_admin_key
 from gpupool.server.certificate import CERTIFICATE_FILE, KEY_FILE, own_certificate
 from gpupool.server.site import TlsChoice, public_host
 from gpupool.server.store.database import open_database
@@ -70,7 +69,7 @@ def _share(data: DataDir, tls: TlsChoice, public_url: str | None, connection: Co
 
 
 def _admin_key(data: DataDir, known: dict[str, str]) -> str:
-    if os.environ.get("GPUPOOL_ADMIN_KEY", "").strip():
+    if given_admin_key():
         return _BY_VARIABLE
     if known.get(_ADMIN_KEY) == _BY_VARIABLE:
         raise ConfigError("This pool's servers take their admin key from GPUPOOL_ADMIN_KEY. Set it here too")
