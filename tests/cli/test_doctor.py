@@ -16,6 +16,7 @@ from gpupool.cli.checkup.machine import Drivers, check_engines, check_torch, jud
 from gpupool.config import WorkerConfig
 from gpupool.config.datadir import DataDir
 from gpupool.hub import fetch_model
+from gpupool.hub.gguf import fetch_gguf
 from gpupool.runtime.trial import Trial
 from gpupool.worker.identity import keep_identity, read_identity
 from gpupool.worker.membership import member_settings
@@ -126,6 +127,15 @@ def test_an_engine_that_is_asked_for_but_not_installed(monkeypatch):
     )
 
 
+def test_a_backend_needs_its_program_unless_it_is_attached():
+    def found(**keys):
+        keys |= {"model_id": NAME, "backend": "vllm", "executable": "/nowhere/vllm"}
+        return said(*check_engines(WorkerConfig(engines={"llm": keys})))
+
+    assert re.fullmatch("problem: .* finds no `vllm` program .*", found())
+    assert found(server_url="http://127.0.0.1:1").startswith("ok: ")
+
+
 class WithoutUpgrades(MockServer):
     """A proxy as nginx is by default: it forwards neither `Upgrade` nor `Connection`."""
 
@@ -153,6 +163,13 @@ def test_a_certificate_and_a_token(it, link, monkeypatch):
     assert "warning: The server's certificate is not checked" in link(changed(joined, pin=None))
 
 
+def test_the_pools_pin_is_not_asked_of_another_server(it, link, monkeypatch):
+    joined = read_identity(DataDir(it.workers[0].data))
+    assert link(joined, server=it.server.root).startswith("ok: WebSockets reach")
+    monkeypatch.setenv("SSL_CERT_FILE", re.search("^Cert: +(.*)", it.server.stdout, re.M)[1])
+    assert link(changed(joined, pin="A" * 43), server=it.server.root).startswith("ok: WebSockets reach")
+
+
 def test_a_server_of_another_version(it, link, monkeypatch, tmp_path):
     monkeypatch.setattr("gpupool.server.package.PACKAGE", tmp_path)
     assert "-> run `gpupool update`" in link(read_identity(DataDir(it.workers[0].data)))
@@ -165,6 +182,22 @@ def named(folder):
 def test_a_gated_model(tiny_hub, tmp_path):  # noqa: F811
     tiny_hub.token = "not ours"
     assert re.match("problem: .* is gated: accept its terms", said(*storage.check_models(named(tmp_path))))
+
+
+def test_a_gguf_model(hub, tmp_path):  # noqa: F811
+    def found(model):
+        config = WorkerConfig(engines={"llm": {"model_id": model}}, storage={"models_dir": tmp_path})
+        return said(*storage.check_models(config))
+
+    hub.files = {"tiny-Q8_0.gguf": b"weights"}
+    assert re.match("ok: .* with .* to download", found(f"{NAME}:Q8_0"))
+    assert re.match("problem: .* has no Q4_0 file", found(f"{NAME}:Q4_0"))
+    assert re.match("problem: Cannot read .*gone.gguf", found(str(tmp_path / "gone.gguf")))
+    hub.token = "not ours"
+    assert re.match("problem: .* is gated", found(f"{NAME}:Q8_0"))
+    hub.token = None
+    fetch_gguf(f"{NAME}:Q8_0", cache_dir=tmp_path)
+    assert found(f"{NAME}:Q8_0") == f"ok: {NAME}:Q8_0 can be read -> None"
 
 
 def test_a_hub_that_cannot_be_reached(hub):  # noqa: F811

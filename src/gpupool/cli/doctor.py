@@ -16,7 +16,7 @@ def doctor(
         str | None, typer.Option(help="A URL to try. Default: the one that it joined, or its own server's.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option("--model", help="A model to try. Default: those in the settings.")
+        str | None, typer.Option("--model", help="A chat model to try. Default: those in the settings.")
     ] = None,
     as_json: AsJson = False,
     data_dir: StateFolder = None,

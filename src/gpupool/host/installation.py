@@ -36,3 +36,10 @@ def pip_install(*arguments: str) -> list[str]:
 
 def install_advice(*arguments: str) -> str:
     return f"run `{command_line(pip_install(*arguments))}`"
+
+
+def extra_advice(extra: str) -> str:
+    """No index has gpupool, so an extra comes the way that gpupool itself did."""
+    if Path(sys.prefix, "uv-receipt.toml").exists():
+        return f"run the installer or the invite's line again with GPUPOOL_EXTRAS=all, for gpupool[{extra}]"
+    return f"add gpupool[{extra}]: in a clone, {install_advice(f'.[{extra}]')}"

@@ -91,6 +91,16 @@ def fetch_gguf(
     return file
 
 
+def missing_gguf_bytes(model_id: str, *, revision: str | None = None, cache_dir: Path | None = None) -> int:
+    """What `fetch_gguf` would download. It refuses the same models."""
+    if wanted := gguf_wanted(model_id):
+        from gpupool.hub.repository import Repository
+
+        return Repository(wanted, revision, cache_dir, None, None).missing_bytes()
+    fetch_gguf(model_id)
+    return 0
+
+
 def outline_file(file: Path) -> Outline:
     try:
         with file.open("rb") as head:

@@ -46,6 +46,17 @@ class Remote(Source):
             outline = outline_files(self._wanted, kind, dtype, snapshot.listing, get, header)
             return replace(outline, revision=snapshot.revision)
 
+    def missing_bytes(self) -> int:
+        """Of the files that `fetch` would download."""
+        with self._explained():
+            if (snapshot := self._local()) and holds(snapshot, self._wanted):
+                return 0
+            snapshot = self._connect()
+            files = self._wanted.files(snapshot.listing, partial(self._get, snapshot))
+            with self._request(snapshot, files[0], {"Range": "bytes=0-0"}) as response:
+                self._check(response)  # anyone may list a gated model's files
+            return sum(target.size for target in map(snapshot.target, files) if not target.is_whole)
+
     @abstractmethod
     def _local(self) -> Snapshot | None:
         """What the cache knows, with no request."""

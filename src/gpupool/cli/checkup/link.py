@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpupool.cli.checkup.finding import Finding
 from gpupool.cli.updating import fetch_package
@@ -28,8 +29,13 @@ def check_link(config: WorkerConfig, data: DataDir, asked: bool) -> Iterator[Fin
     if member and not asked:
         remote = member.remote
     elif asked:
-        pin = member.remote.pin if member else data.pin()
-        remote = remote_of(config, pin if config.server.url.startswith("https:") else None)
+        remote, pin = remote_of(config, None), member.remote.pin if member else data.pin()
+        if (
+            pin
+            and remote.url.startswith("https:")
+            and _answers_plain_requests(pinned := replace(remote, pin=pin))
+        ):
+            remote = pinned  # it is this machine's own pool, by whatever address
         member = None
     elif url := data.url():
         remote = Remote(url, data.pin(), direct=True)

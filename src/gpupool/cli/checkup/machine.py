@@ -12,9 +12,11 @@ import msgspec
 
 from gpupool.cli.checkup.finding import Finding
 from gpupool.config import LLMConfig, WorkerConfig
-from gpupool.engines.registry import installed_types
+from gpupool.engines.registry import get_engine, installed_types
+from gpupool.engines.servers.backend import attached_url
 from gpupool.engines.servers.choice import choose_backend
-from gpupool.host.installation import install_advice
+from gpupool.engines.servers.engine import ServerEngine
+from gpupool.host.installation import extra_advice, install_advice
 from gpupool.host.processes import python_module, spell_exit
 from gpupool.runtime.trial import Trial
 from gpupool.worker.cards import CardError, find_cards, newest_cuda
@@ -24,7 +26,6 @@ from gpupool.worker.named import named_models
 _PATIENCE = 300  # seconds, for a first import from a slow disk and a first build
 _NVIDIA, _DISPLAY = "0x10de", "0x03"  # on the PCI bus: a vendor, and a class of device
 _SLOWER = "Answers will be several times slower"
-_ADD_ENGINES = 'run the installer or the invite\'s line again, or in a clone `pip install ".[all]"`'
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Drivers:
 def check_torch(config: WorkerConfig) -> Iterator[Finding]:
     if not find_spec("torch"):
         text = "It is not installed, so this machine can run a server or another backend, but no model itself"
-        yield Finding("warning", "torch", text, _ADD_ENGINES)
+        yield Finding("warning", "torch", text, extra_advice("all"))
         return
     trial = _run_trial(config.gpu.card)
     if isinstance(trial, str):
@@ -107,14 +108,22 @@ def judge_kernels(trial: Trial, system: str) -> Finding:
 
 
 def check_engines(config: WorkerConfig) -> Iterator[Finding]:
-    here, wanted = installed_types(), set(config.supported_types or ())
+    here, wanted, troubles = installed_types(), set(config.supported_types or ()), []
     for kind, keys in named_models(config):
-        if kind != "llm" or choose_backend(LLMConfig.parse(keys)) == "native":
+        llm = LLMConfig.parse(keys) if kind == "llm" else LLMConfig()
+        if (backend := choose_backend(llm)) == "native":
             wanted.add(kind)
+        elif (
+            issubclass(engine := get_engine(backend), ServerEngine)
+            and not attached_url(llm, backend)
+            and (reason := engine.backend(llm).why_not())
+        ):
+            troubles.append(Finding("problem", "engines", reason))
     if missing := sorted(wanted - {*here}):
         text = f"The settings ask for {', '.join(missing)}, whose libraries are not installed"
-        yield Finding("problem", "engines", text, _ADD_ENGINES)
-    elif here:
+        troubles.append(Finding("problem", "engines", text, extra_advice("all")))
+    yield from troubles
+    if here and not troubles:
         yield Finding("ok", "engines", ", ".join(here))
 
 

@@ -12,6 +12,7 @@ from gpupool.engines.servers.backend import attached_url
 from gpupool.engines.servers.choice import choose_backend
 from gpupool.errors import ModelError
 from gpupool.hub import inspect_model
+from gpupool.hub.gguf import missing_gguf_bytes
 from gpupool.hub.selection import spell_bytes
 from gpupool.hub.storage import cache_folder, size_of
 from gpupool.worker.catalog import RANKED
@@ -46,22 +47,24 @@ def check_models(config: WorkerConfig) -> Iterator[Finding]:
 def _check_model(model: Named) -> Iterator[Finding]:
     name, keys = model.keys["model_id"], EnginesConfig.entry(*model)
     llm = keys if isinstance(keys, LLMConfig) else LLMConfig()
-    if (backend := choose_backend(llm)) in ("openai", "llamacpp") or attached_url(llm, backend):
+    if (backend := choose_backend(llm)) == "openai" or attached_url(llm, backend):
         return  # another server reads its files
-    outline = inspect_model(
-        name,
-        revision=keys.revision,
-        kind=model.kind,
-        cache_dir=keys.models_dir,
-        allow_pickle=True,
-        allow_code=keys.trust_remote_code,
-    )
     cache, to_come = cache_folder(keys.models_dir), 0
-    if outline.revision and not llm.layers:
-        snapshot = cache / f"models--{name.replace('/', '--')}" / "snapshots" / outline.revision
-        to_come = outline.download_bytes - sum(
-            size_of(each) for each in snapshot.rglob("*") if each.is_file()
+    if backend == "llamacpp":
+        to_come = missing_gguf_bytes(name, revision=keys.revision, cache_dir=keys.models_dir)
+    else:
+        outline = inspect_model(
+            name,
+            revision=keys.revision,
+            kind=model.kind,
+            cache_dir=keys.models_dir,
+            allow_pickle=True,
+            allow_code=keys.trust_remote_code,
         )
+        if outline.revision and not llm.layers:
+            snapshot = cache / f"models--{name.replace('/', '--')}" / "snapshots" / outline.revision
+            held = sum(size_of(each) for each in snapshot.rglob("*") if each.is_file())
+            to_come = outline.download_bytes - held
     if to_come > 0 and to_come > (free := shutil.disk_usage(_existing(cache)).free):
         text = f"{name} needs {spell_bytes(to_come)} more in {cache}, and {spell_bytes(free)} is free"
         yield Finding("problem", "models", text, f"free some space, or {_MOVE_MODELS}")
