@@ -69,7 +69,7 @@ def test_every_public_name_exists():
 def test_without_torch_the_package_imports_and_names_the_extra():
     code = "import sys; sys.modules['torch'] = None\n"
     code += "from gpupool.engines import list_engines; print(list_engines()['llm'])"
-    assert "needs torch. Install gpupool[worker]" in python(code)
+    assert "needs torch: add gpupool[worker]" in python(code)
 
 
 def test_another_package_adds_an_engine_of_three_methods(tmp_path):

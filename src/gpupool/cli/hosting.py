@@ -17,6 +17,7 @@ from gpupool.config import ConfigError
 from gpupool.config.datadir import DataDir, given_admin_key
 from gpupool.config.sources import load_dotenv
 from gpupool.host.crowds import prepare_for_crowds
+from gpupool.host.installation import extra_advice
 from gpupool.host.logs import LogFormat, log_to_stderr
 from gpupool.host.shell import command_line, pinning_flags
 from gpupool.protocol.timing import Timing
@@ -24,7 +25,6 @@ from gpupool.server.bus import Bus, LocalBus
 from gpupool.server.pool_secrets import shared_secrets
 from gpupool.server.serve import Server, serve
 from gpupool.server.site import TlsChoice, open_site
-from gpupool.server.store.database import INSTALL_SCALE
 from gpupool.transport.url import reach
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def _open_bus(url: str | None, key: bytes | None, timing: Timing) -> AbstractAsy
     try:
         from gpupool.server.nats import open_nats
     except ImportError:
-        raise ConfigError(f"--nats-url needs the package nats-py. {INSTALL_SCALE}") from None
+        raise ConfigError(f"--nats-url needs the package nats-py: {extra_advice('scale')}") from None
     if key is None:
         log.warning("This server will have no replicas: they need --database-url to name PostgreSQL")
     return open_nats(url, key or secrets.token_bytes(32), timing)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 from gpupool.engines.base import BaseEngine
 from gpupool.engines.llm import LLMBaseEngine
 from gpupool.errors import GpupoolError, one_line
+from gpupool.host.installation import extra_advice
 from gpupool.protocol.media import ModelType
 
 
@@ -121,9 +122,8 @@ def _missing(entry: object) -> list[str]:
 
 def _import(name: str, path: str) -> object:
     if missing := _missing(path):
-        raise EngineUnavailableError(
-            f"The {name} engine needs {', '.join(missing)}. Install gpupool[{_OURS[path].extra}]."
-        )
+        advice = extra_advice(str(_OURS[path].extra))
+        raise EngineUnavailableError(f"The {name} engine needs {', '.join(missing)}: {advice}.")
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:  # importing runs another package's code

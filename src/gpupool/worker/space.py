@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from gpupool.engines.registry import installed_types
 from gpupool.errors import ModelError
+from gpupool.host.installation import extra_advice
 from gpupool.host.memory import available_ram
 from gpupool.host.sizes import GB, gigabytes
 from gpupool.protocol.assignments import Card
@@ -19,7 +20,7 @@ def measure_space(errand: MeasureSpace) -> Space:
     cap = gigabytes(errand.max_memory_gb)
     if not find_spec("torch"):
         if errand.in_full:
-            raise ModelError("Cannot run a model here, since torch is missing. Install gpupool[worker].")
+            raise ModelError(f"Cannot run a model here, since torch is missing: {extra_advice('worker')}.")
         return Space({0: available_ram()}, 0, cap, ram=0, greedy=False)  # only other servers can run
 
     # None of these imports transformers, which would double the time that a worker takes to start.

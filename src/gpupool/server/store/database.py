@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from sqlalchemy.exc import TimeoutError as NoConnection
 
 from gpupool.errors import GpupoolError
+from gpupool.host.installation import extra_advice
 from gpupool.protocol.events import TaskError
 from gpupool.server.store import migrations, sqlite
 from gpupool.server.store.locks import exclusive
@@ -31,7 +32,6 @@ _KNOCK_SECONDS = 0.25
 _SILENT = "it does not answer"
 _CROWDED = "too many transactions wait for it"
 _MEND = "Put that right, or change --database-url"
-INSTALL_SCALE = 'Install the extra that has it: python -m pip install ".[scale]"'
 _DAMAGED = "it is damaged, or is not a database. Restore it from a backup, or move it away to start afresh"
 
 
@@ -169,7 +169,7 @@ def engine_for(text: str | URL, patience: float = PATIENCE) -> Engine:
 
             postgres.configure(engine, patience)
     except ImportError:
-        raise DatabaseError(f"PostgreSQL needs the package psycopg. {INSTALL_SCALE}") from None
+        raise DatabaseError(f"PostgreSQL needs the package psycopg: {extra_advice('scale')}") from None
     except ArgumentError:
         raise DatabaseError(f"The database's URL cannot be read. {_FORMS}") from None
     except OSError as error:
