@@ -110,6 +110,15 @@ async def test_a_password_is_checked_and_never_shown_and_any_of_several_brokers_
 
 
 @pytest.mark.parametrize(
+    ("flags", "user"), [(["--user", "me", "--pass"], "me:"), (["--auth"], "")], ids=["password", "token"]
+)
+async def test_a_secret_with_signs_is_given_percent_encoded(flags, user):
+    with Nats(*flags, "a/b,c@d") as guarded:
+        async with open_nats(guarded.url.replace("//", f"//{user}a%2Fb%2Cc%40d@"), b"key", QUICK) as bus:
+            assert bus.connected
+
+
+@pytest.mark.parametrize(
     "url", ["127.0.0.1", "http://127.0.0.1", "nats://", "nats://me:hunter2@127.0.0.1:port"]
 )
 async def test_a_bad_url_is_told_the_right_form(url):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import NoReturn, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from nats import errors
@@ -57,6 +58,8 @@ class Line:
         async def closed() -> None:
             self._closed.set()
 
+        parts = urlsplit(url)  # the library would send its credentials still percent-encoded
+        user, password = (part and unquote(part) for part in (parts.username, parts.password))
         connecting = self._client.connect(
             url,
             note,
@@ -67,6 +70,9 @@ class Line:
             name="gpupool",
             inbox_prefix=f"{self._prefix}inbox",
             no_echo=True,
+            user=user,
+            password=password,
+            token=user if password is None else None,
         )
         try:
             await _call(connecting)
