@@ -68,4 +68,7 @@ function Install-Gpupool([string[]]$Words, [string]$Work) {
 
 $work = [IO.Directory]::CreateDirectory((Join-Path ([IO.Path]::GetTempPath()) "gpupool-$(New-Guid)")).FullName
 try { $program = Install-Gpupool $args $work } finally { Remove-Item -LiteralPath $work -Recurse -Force }
-if ($args) { & $program @args }
+if ($args) {
+    & $program @args
+    if ($PSCommandPath) { exit $LASTEXITCODE }  # run from a line, `exit` would close the terminal
+}

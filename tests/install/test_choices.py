@@ -1,5 +1,9 @@
 """What the installer asks of uv, which is a stand-in here."""
 
+import re
+import sys
+from pathlib import Path
+
 import pytest
 
 from gpupool.cli.installer import install
@@ -33,6 +37,12 @@ def test_by_default_every_engine_comes_and_the_driver_picks_torch(asked):
     command = asked()
     assert "--torch-backend auto gpupool[worker,vision,image,whisper,embedding] @ git+file:///repo" in command
     assert "ziglang" not in command
+
+
+def test_uv_is_given_the_very_python_that_the_script_chose(asked):
+    python = Path(re.search(r"--python (\S+)", asked())[1])
+    assert python.samefile(sys.executable)
+    assert not python.is_relative_to(sys.prefix) or sys.prefix == sys.base_prefix
 
 
 def test_running_it_again_loses_no_extra(asked, tmp_path):

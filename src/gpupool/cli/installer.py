@@ -27,7 +27,8 @@ _NO_TORCH_INDEX = (
 def install(uv: str, source: str) -> Path:
     """As a tool of uv's, in an environment of its own. Gives the program."""
     extras = _named_extras() if os.environ.get("GPUPOOL_EXTRAS") else _default_extras(uv)
-    flags = ["--quiet"] * (not sys.stderr.isatty()) + ["--python", sys.base_prefix]
+    python = vars(sys)["_base_executable"]  # this one's own environment is about to be deleted
+    flags = ["--quiet"] * (not sys.stderr.isatty()) + ["--python", python]
     with tempfile.TemporaryDirectory() as folder:
         (pins := Path(folder, "constraints.txt")).write_text(shipped("constraints.txt"), encoding="utf-8")
         flags += ["--constraints", pins.as_uri()]  # uv would split a path at its spaces
