@@ -9,9 +9,12 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from msgspec.structs import replace
 
+from gpupool.config.datadir import DataDir
 from gpupool.errors import GpupoolError
 from gpupool.host import services
+from gpupool.worker.identity import keep_identity, read_identity
 from tests.end_to_end.launch import after, environment
 from tests.end_to_end.pool import MODEL, patched, pool
 from tests.host.liveness import wait_until
@@ -64,6 +67,10 @@ def test_it_takes_over_keeps_its_settings_and_ends_for_good_when_revoked(tmp_pat
                 assert started.wait(60) == 0
             finally:
                 started.kill()
+
+        identity = read_identity(DataDir(worker.data))
+        keep_identity(DataDir(worker.data), replace(identity, token="unknown"))
+        assert subprocess.run(command, env=environment(), check=False).returncode == 1  # so it is tried again
 
         assert "Removed its service" in service("leave")
         assert (calls()[-1], unit.exists()) == (f"systemctl --user disable --now {unit.name}", False)

@@ -97,6 +97,8 @@ def run(data: DataDir) -> None:
     try:
         run_worker(Path(launch.config) if launch.config else None, None, None, launch.model, data)
     except (Refused, VersionMismatch) as error:
+        if isinstance(error, Refused) and error.code != "revoked":
+            raise  # the server may be on the wrong database for a while
         tell(f"error: {error}")
 
 
