@@ -31,12 +31,15 @@ def result(task):
 
 
 class MediaEngine(ScriptedEngine):
-    """A chat's answer counts its messages and pictures, and repeats the last message."""
+    """A chat's answer counts its messages and pictures, and repeats the last message.
+
+    It begins with a space, as SmolVLM's does.
+    """
 
     def submit(self, task, sink):
         if isinstance(task, GenerateTask):
             (prompt,) = task.prompts
-            said = f"{len(prompt.messages)}+{len(pictures_in(prompt))} {prompt.messages[-1].content}"
+            said = f" {len(prompt.messages)}+{len(pictures_in(prompt))} {prompt.messages[-1].content}"
             sampling = replace(task.sampling, max_tokens=9, temperature=0.0, seed=0)
             answer = Output((Delta(0, (1,), said, finish="stop"),), True)
             bodies = Accepted(((1,),), sampling, self.fingerprint), answer

@@ -201,6 +201,14 @@ def test_the_pool_charts_the_traffic_and_says_why_a_machine_is_not_lending(page,
     expect(focused).to_be_focused()  # though its card has changed around it
 
 
+def test_a_charts_scale_is_exact_for_little_traffic_and_long_waits(page):
+    spell = """async () => {
+        const { short, duration } = await import("/static/js/format.js");
+        return [short(0.06), short(0.03), duration(200), duration(100), duration(600)];
+    }"""
+    assert page.evaluate(spell) == ["0.06", "0.03", "3.3 min", "1.7 min", "10 min"]
+
+
 def test_a_new_key_works_and_its_job_is_shown_and_cancelled(page, it):
     go(page, "Keys")
     press(page, "Create a key")
@@ -253,12 +261,14 @@ def test_names_stay_text_in_the_usage_and_its_csv(page):
 def test_a_models_markup_stays_text_in_a_chat_with_pictures(page, it, tmp_path):
     kinds = ("vision", "image_gen", "whisper", "embedding", "rerank")
     (folder := it.folder / "worker-2").mkdir()
-    (folder / "config.yaml").write_text(json.dumps({"engines": {each: {"model_id": each} for each in kinds}}))
+    engines = {each: {"model_id": f"owner/{each}"} for each in kinds}
+    (folder / "config.yaml").write_text(json.dumps({"engines": engines}))
     it.add_worker("studio", env={"GPU_LLM_MODEL": ""}, engine=MEDIA_ENGINE)
     Image.new("RGB", (8, 8)).save(picture := tmp_path / "picture.png")
 
     go(page, "Playground", "Vision")
-    expect(page.get_by_label("Model")).to_have_value("vision")
+    expect(page.get_by_label("Model")).to_have_value("owner/vision")
+    expect(page.get_by_label("Model")).to_have_text(re.compile("^vision"))
     page.locator("input[type=file]").set_input_files(picture)
     expect(page.get_by_alt_text("The attached picture")).to_be_visible()
     expect(say(page, "Look")).to_contain_text("1+1")
@@ -269,7 +279,22 @@ def test_a_models_markup_stays_text_in_a_chat_with_pictures(page, it, tmp_path):
     expect(answer.locator("img, a, script")).to_have_count(0)
 
 
-def test_each_other_type_has_a_bench(page):
+def test_a_refused_message_keeps_its_picture_even_one_that_the_browser_cannot_draw(page, tmp_path):
+    Image.new("RGB", (8, 8)).save(picture := tmp_path / "scan.tiff")
+    press(page, "New chat")
+    page.get_by_text("Settings").click()
+    page.get_by_label("Temperature").fill("-1")
+    page.locator("input[type=file]").set_input_files(picture)
+    expect(page.locator(".attached")).to_have_text("scan.tiff")
+    expect(say(page, "Look").get_by_role("alert")).to_contain_text("temperature")
+    expect(page.get_by_label("Message")).to_have_value("Look")
+    page.get_by_label("Temperature").clear()
+    press(page, "Send")
+    expect(page.locator(".prose").last).to_have_js_property("textContent", "1+1 Look")
+
+
+def test_each_other_type_has_a_bench_whose_result_comes_into_view_on_a_phone(page):
+    page.set_viewport_size(PHONE)
     output = page.locator(".output")
     go(page, "Playground", "Images")
     page.get_by_label("Size").fill("large")
@@ -280,6 +305,7 @@ def test_each_other_type_has_a_bench(page):
     press(page, "Draw")
     expect(output.locator("img")).to_have_js_property("naturalWidth", 1)
     expect(output).to_contain_text(re.compile("Seed 0.*studio"))
+    expect(output).to_be_in_viewport(ratio=0.99)
 
     go(page, "Playground", "Speech")
     page.get_by_label("Recording").set_input_files(
@@ -290,7 +316,10 @@ def test_each_other_type_has_a_bench(page):
 
     go(page, "Playground", "Embeddings")
     page.get_by_label("Texts").fill("aa\n\nab\nb")
-    press(page, "Embed")
+    page.get_by_label("Truncate").check()
+    with page.expect_request("**/v1/embeddings") as sent:
+        press(page, "Embed")
+    assert sent.value.post_data_json["truncate"]
     expect(output.get_by_role("listitem")).to_have_text(["aa1.00", "ab0.71", "b0.00"])
 
     go(page, "Playground", "Rerank")
@@ -298,6 +327,7 @@ def test_each_other_type_has_a_bench(page):
     page.get_by_label("Documents").fill("a dog\na cat")
     press(page, "Rank")
     expect(output.get_by_role("listitem")).to_have_text(["a cat1.00", "a dog0.00"])
+    page.set_viewport_size(DESKTOP)
 
 
 def test_a_job_and_a_batch_are_submitted_and_give_their_results(page):
@@ -309,7 +339,7 @@ def test_a_job_and_a_batch_are_submitted_and_give_their_results(page):
     press(page, "Close")
 
     line = {"custom_id": "one", "method": "POST", "url": "/v1/embeddings"}
-    good = "\ufeff\r\n" + json.dumps(line | {"body": {"model": "embedding", "input": "aab"}})
+    good = "\ufeff\r\n" + json.dumps(line | {"body": {"model": "owner/embedding", "input": "aab"}})
     go(page, "Jobs", "Batches")
     for text, shown in (("{", "Line 1: "), (good, "1 of 1 done")):
         press(page, "Upload a batch")

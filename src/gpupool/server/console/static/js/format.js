@@ -6,10 +6,11 @@ const relative = new Intl.RelativeTimeFormat("en");
 const UNITS = Object.entries({ year: 31_536_000, day: 86_400, hour: 3600, minute: 60 });
 
 export const count = (value) => whole.format(value);
-export const short = (value) => rough.format(value < 10 ? Math.round(value * 10) / 10 : value);
-export const plural = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
+export const short = (value) => rough.format(value < 10 ? Number(value.toPrecision(2)) : value);
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
+export const capital = (text) => text[0].toUpperCase() + text.slice(1);
+export const sentence = (text) => capital(text) + (/[.!?]$/.test(text) ? "" : ".");
 
 /** The parts that are given, with dots between. */
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
@@ -27,6 +28,7 @@ export function bytes(value) {
 export function duration(seconds) {
   if (seconds < 1) return `${count(seconds * 1000)} ms`;
   if (seconds < 90) return `${short(seconds)} s`;
+  if (seconds < 600) return `${short(seconds / 60)} min`;
   return seconds < 5400 ? `${count(seconds / 60)} min` : `${short(seconds / 3600)} h`;
 }
 

@@ -28,13 +28,20 @@ export function tick(name, label, hint) {
   return h("label.tick", input(name, { type: "checkbox" }), h("span", label, h("small.muted", hint)));
 }
 
-export const submit = (label, attributes) => h("button.button.primary", attributes ?? {}, label);
+export const submit = (label, attributes) => h("button.button.primary", attributes, label);
 
-export const lines = (text = "") =>
+/** The parts of `text`, trimmed, and without the blank ones. */
+export const items = (text = "", separator = "\n") =>
   text
-    .split(/\r?\n/)
-    .map((line) => line.trim())
+    .split(separator)
+    .map((part) => part.trim())
     .filter(Boolean);
+
+export function multipart(parts) {
+  const body = new FormData();
+  for (const pair of Object.entries(parts)) body.set(...pair);
+  return body;
+}
 
 /** A form's values, by name and typed. A field that is blank is absent. */
 export function values(element) {
@@ -58,7 +65,9 @@ export function form(action, ...children) {
     try {
       await action(values(element), event.submitter);
     } catch (error) {
-      element.lastChild.before(notice(error.message, "bad"));
+      const alert = notice(error.message, "bad");
+      element.lastChild.before(alert);
+      alert.scrollIntoView({ block: "nearest" });
     } finally {
       element.ariaBusy = null;
     }

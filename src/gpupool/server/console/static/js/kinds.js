@@ -12,3 +12,6 @@ export const KINDS = {
 export const LABELS = Object.fromEntries(Object.entries(KINDS).map(([type, { label }]) => [type, label]));
 export const hasContext = (type) => type === "llm" || type === "vision";
 export const nameOf = (model) => model.alias ?? model.model;
+
+/** A model's id without its owner, or its folder without the path. */
+export const tail = (name) => name.match(/([^\\/]+)[\\/]*$/)?.[1] ?? name;

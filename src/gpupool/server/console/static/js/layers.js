@@ -13,7 +13,7 @@ export function progress({ done_bytes: done, total_bytes: total }) {
 }
 
 // Half-open, as in a worker's `layers` setting.
-const range = ({ start, end }) => `layers ${start}:${end}`;
+export const range = ({ start, end }) => `layers ${start}:${end}`;
 
 /** `model` is a model or a plan. Its `layers` is 0 where the server has not read its files. */
 export function layerMap(model) {

@@ -4,7 +4,7 @@ import { download, get, post } from "../api.js";
 import { confirm, dialog, footer } from "../dialogs.js";
 import { h } from "../dom.js";
 import { count, dotted, duration, plural } from "../format.js";
-import { field, form, input, submit } from "../forms.js";
+import { field, form, input, multipart, submit } from "../forms.js";
 import { live } from "../live.js";
 import { Pager } from "../pager.js";
 import { badge, bar, button, copyable, empty, notice, primary, when } from "../widgets.js";
@@ -111,10 +111,7 @@ async function endpointOf(file) {
 function upload() {
   return dialog("Upload a batch", ({ close }) => {
     async function send({ file }) {
-      const body = new FormData();
-      body.set("purpose", "batch");
-      body.set("file", file);
-      const stored = await post("v1/files", body);
+      const stored = await post("v1/files", multipart({ purpose: "batch", file }));
       await post("v1/batches", { input_file_id: stored.id, endpoint: await endpointOf(file) });
       close();
     }

@@ -4,7 +4,7 @@ import { apiUrl, get, post, remove } from "../api.js";
 import { confirm, dialog, footer } from "../dialogs.js";
 import { h } from "../dom.js";
 import { count, dotted, short } from "../format.js";
-import { field, form, input, number, submit, tick } from "../forms.js";
+import { field, form, input, items, number, submit, tick } from "../forms.js";
 import { live } from "../live.js";
 import {
   badge,
@@ -79,10 +79,7 @@ function tokens({ tokens_used: used, token_budget: budget }) {
 function createKey() {
   return dialog("Create a key", ({ show, close }) => {
     async function create({ days, models, ...given }) {
-      const names = models
-        ?.split(",")
-        .map((name) => name.trim())
-        .filter(Boolean);
+      const names = models && items(models, ",");
       const expiry = days && Date.now() / 1000 + days * DAY;
       const { key } = await post("api/v1/keys", { ...given, models: names, expires_at: expiry });
       show(

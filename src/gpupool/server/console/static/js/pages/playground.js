@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";
-import { KINDS, LABELS, nameOf } from "../kinds.js";
+import { KINDS, LABELS, nameOf, tail } from "../kinds.js";
 import { live } from "../live.js";
 import { chatBench } from "../playground/chat.js";
 import { embeddingBench } from "../playground/embedding.js";
@@ -54,10 +54,7 @@ export function playgroundPage(signal, asked, linked) {
     const names = new Map(usable.toReversed().map((model) => [nameOf(model), model]));
     const chosen = [...names.keys()].find((name) => encodeURIComponent(name) === linked) ?? picker.value;
     linked = null;
-    patch(
-      picker,
-      [...names.keys()].sort().map((name) => option(name, names.get(name).state)),
-    );
+    patch(picker, options(names));
     picker.hidden = !names.size;
     element.hidden &&= !names.size; // what was asked stays, even when its model has gone
     if (!names.size) return missing(type, element.hidden, view.refresh);
@@ -77,12 +74,15 @@ export function playgroundPage(signal, asked, linked) {
   ];
 }
 
-function option(name, state) {
-  return h(
-    "option",
-    { key: name, value: name },
-    state === "ready" ? name : `${name} (${STATES[state] ?? state})`,
-  );
+/** A phone has room for only the start of a name, so the owner is left out unless it tells two apart. */
+function options(names) {
+  const alike = Map.groupBy(names.keys(), tail);
+  return [...names.keys()].sort().map((name) => {
+    const { state } = names.get(name);
+    const label = alike.get(tail(name)).length > 1 ? name : tail(name);
+    const text = state === "ready" ? label : `${label} (${STATES[state] ?? state})`;
+    return h("option", { key: name, value: name }, text);
+  });
 }
 
 function missing(type, unused, refresh) {

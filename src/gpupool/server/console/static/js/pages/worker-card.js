@@ -4,7 +4,8 @@ import { remove } from "../api.js";
 import { confirm } from "../dialogs.js";
 import { h } from "../dom.js";
 import { bytes, count, dotted, plural, sentence, short, sum } from "../format.js";
-import { progress } from "../layers.js";
+import { tail } from "../kinds.js";
+import { progress, range } from "../layers.js";
 import { badge, bar, button, machine, muted, notice, tint } from "../widgets.js";
 
 const AWAY = "It has no link to the server. It comes back by itself once `gpupool worker` runs there.";
@@ -70,12 +71,12 @@ function memory(worker, models) {
 
 function holdings(worker, models) {
   const line = (model, state, note) => {
-    const name = models.find((each) => each.model === model)?.alias ?? model.split(/[\\/]/).at(-1);
+    const name = models.find((each) => each.model === model)?.alias ?? tail(model);
     return h("li", h("div.spread", h("bdi", { title: model }, name), state), note);
   };
   const loaded = (engine) => {
     const note = dotted(
-      engine.layers && `layers ${engine.layers.start}:${engine.layers.end}`,
+      engine.layers && range(engine.layers),
       `${engine.device}, ${engine.kernels} kernels`,
       engine.spilled_bytes && `${bytes(engine.spilled_bytes)} spilled to RAM`,
     );

@@ -49,7 +49,7 @@ export class Answer {
       this.#reasoning && h("details", h("summary", "Reasoning"), h("div.prose.muted", this.#reasoning)),
       waiting &&
         h("p.waiting", this.route.length ? "Reading the prompt" : "Waiting for a machine to load the model"),
-      h("div.prose", prose(this.#marked, marked)),
+      h("div.prose", prose(this.#marked.trimStart(), marked)),
       this.problem && notice(this.problem, "bad"),
       h("footer", route(this.route), muted(this.#figures())),
     ];

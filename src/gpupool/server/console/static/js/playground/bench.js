@@ -7,6 +7,9 @@ import { form, submit } from "../forms.js";
 import { route } from "../route.js";
 import { muted } from "../widgets.js";
 
+// On a phone the result is below the form, and may be off the screen.
+const reveal = (element) => element.scrollIntoView({ block: "nearest" });
+
 /** `ask(values)` gives a path and a body. `show(reply, values)` gives the result's elements. */
 export function bench({ fields, verb, hint, ask, show }) {
   const output = h("div.card.stack.output", { "aria-live": "polite" }, h("p.muted.hint", hint));
@@ -15,6 +18,7 @@ export function bench({ fields, verb, hint, ask, show }) {
     const [path, body] = ask(given);
     const [before, began] = [[...output.childNodes], performance.now()];
     output.replaceChildren(h("p.waiting.hint", "Working. A model that is not loaded yet takes longer"));
+    reveal(output);
     try {
       const result = await post(path, body);
       const moves = result.gpupool.recoveries;
@@ -24,6 +28,8 @@ export function bench({ fields, verb, hint, ask, show }) {
       );
       const names = result.gpupool.route;
       output.replaceChildren(h("div.stack", show(result, given)), h("footer", route(names), muted(figures)));
+      await Promise.allSettled([output.querySelector("img")?.decode()]); // until then it has no height
+      reveal(output);
     } catch (error) {
       output.replaceChildren(...before);
       throw error;

@@ -6,24 +6,16 @@ import { area, field, number, values } from "../forms.js";
 import { routeOf } from "../route.js";
 import { button, toast } from "../widgets.js";
 import { Answer } from "./answer.js";
+import { readPicture } from "./picture.js";
 import { chunks } from "./stream.js";
 
 const IDEAS = ["Why is the sky blue?", "Write a haiku about rain.", "Explain a hash table to a child."];
 const MOVES = { "X-Gpupool-Moves": "true" };
 const NEAR_END = 80; // pixels from the end within which the log follows a growing answer
 
-function dataUri(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
-}
-
 export function chatBench(model, sees) {
   let history = [];
-  let picture = null; // a data URI, for the next message
+  let picture = null; // for the next message
   let running = null;
 
   const log = h("div.log", { role: "log", "aria-label": "Conversation", tabindex: 0 });
@@ -64,10 +56,14 @@ export function chatBench(model, sees) {
   }
 
   async function attach(file) {
-    picture = file ? await dataUri(file).catch((error) => toast(error.message, "bad")) : null;
+    setPicture(await readPicture(file).catch((error) => toast(error.message, "bad")));
     files.value = "";
-    const drop = button("Remove the picture", () => attach(null), { symbol: "close", compact: true });
-    patch(attached, picture && [h("img", { src: picture, alt: "The attached picture" }), drop]);
+  }
+
+  function setPicture(chosen) {
+    picture = chosen;
+    const drop = button("Remove the picture", () => setPicture(null), { symbol: "close", compact: true });
+    patch(attached, picture && [picture.view("The attached picture"), drop]);
     box.focus();
   }
 
@@ -105,20 +101,18 @@ export function chatBench(model, sees) {
 
   async function send(text) {
     if (running || !(text.trim() || picture)) return;
-    const parts = picture && [
-      { type: "image_url", image_url: { url: picture } },
+    const sent = picture;
+    const parts = sent && [
+      { type: "image_url", image_url: { url: sent.url } },
       { type: "text", text },
     ];
     const [question, answer, chat] = [{ role: "user", content: parts ?? text }, new Answer(), history];
     const bubble = h("article.answer", answer.view());
     log.querySelector(".opening")?.remove();
-    log.append(
-      h("article.question", picture && h("img", { src: picture, alt: "Your picture" }), text),
-      bubble,
-    );
+    log.append(h("article.question", sent?.view("Your picture"), text), bubble);
     log.scrollTop = log.scrollHeight;
     box.value = "";
-    attach(null);
+    setPicture(null);
     setRunning(new AbortController());
 
     let frame = null;
@@ -126,7 +120,10 @@ export function chatBench(model, sees) {
     await ask(answer, [...chat, question], running.signal, () => (frame ??= requestAnimationFrame(draw)));
     draw();
     if (answer.text) chat.push(question, { role: "assistant", content: answer.text });
-    else if (answer.problem) box.value ||= text; // to be sent again
+    else if (answer.problem && !box.value && !picture) {
+      box.value = text; // to be sent again
+      setPicture(sent);
+    }
     setRunning(null);
   }
 

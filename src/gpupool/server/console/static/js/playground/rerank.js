@@ -1,6 +1,6 @@
 // The bench that orders documents by how well they answer a query.
 
-import { area, field, input, lines } from "../forms.js";
+import { area, field, input, items, tick } from "../forms.js";
 import { bench } from "./bench.js";
 import { scores } from "./scores.js";
 
@@ -16,10 +16,11 @@ export const rerankBench = (model) =>
     fields: [
       field("Query", input("query", { value: QUERY, required: true })),
       field("Documents", area("documents", EXAMPLE, { rows: 6, required: true }), "One on each line."),
+      tick("truncate", "Truncate", "Cut a document that is too long for the model."),
     ],
     verb: "Rank",
     hint: "Rank the documents to see the best answer first.",
-    ask: ({ query, documents }) => ["v1/rerank", { model: model(), query, documents: lines(documents) }],
+    ask: ({ documents, ...given }) => ["v1/rerank", { ...given, model: model(), documents: items(documents) }],
     show: ({ results }) =>
       scores(
         "Relevance",

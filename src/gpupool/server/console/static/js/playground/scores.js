@@ -8,7 +8,7 @@ export function scores(title, pairs) {
     h(
       "li.gauge",
       h("div.spread", h("bdi", text), h("b", score.toFixed(2))),
-      bar(Math.max(score, 0) + 1e-6, title),
+      bar(Math.max(score, 0) + 0.005, title), // a bar rounds down, and its figure to the nearest
     );
   return [h("h2", title), h("ol.scores", pairs.map(line))];
 }

@@ -1,8 +1,8 @@
 // The bench that writes down a recording.
 
 import { h } from "../dom.js";
-import { dotted, duration } from "../format.js";
-import { field, input, tick } from "../forms.js";
+import { capital, dotted, duration } from "../format.js";
+import { field, input, multipart, tick } from "../forms.js";
 import { copyable, muted } from "../widgets.js";
 import { bench } from "./bench.js";
 
@@ -17,17 +17,15 @@ export const speechBench = (model) =>
     ],
     verb: "Transcribe",
     hint: "Choose a recording, and its words appear here.",
-    ask({ translate, ...given }) {
-      const body = new FormData();
-      for (const pair of Object.entries({ ...given, model: model(), response_format: "verbose_json" }))
-        body.set(...pair);
-      return [`v1/audio/${translate ? "translations" : "transcriptions"}`, body];
-    },
+    ask: ({ translate, ...given }) => [
+      `v1/audio/${translate ? "translations" : "transcriptions"}`,
+      multipart({ ...given, model: model(), response_format: "verbose_json" }),
+    ],
     show({ text, language, duration: seconds, segments }) {
       if (!text.trim()) return h("p.muted", "Nobody speaks in this recording.");
       const line = (segment) => h("li", muted(`${clock(segment.start)} `), segment.text);
       return [
-        h("p.muted", dotted(language, duration(seconds))),
+        h("p.muted", dotted(language && capital(language), `${duration(seconds)} of sound`)),
         copyable(text.trim(), "the text"),
         h("details", h("summary", "With times"), h("ul.plain", segments.map(line))),
       ];
