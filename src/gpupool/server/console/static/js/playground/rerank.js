@@ -20,7 +20,7 @@ export const rerankBench = (model) =>
     ],
     verb: "Rank",
     hint: "Rank the documents to see the best answer first.",
-    ask: ({ documents, ...given }) => ["v1/rerank", { ...given, model: model(), documents: items(documents) }],
+    ask: ({ documents, ...rest }) => ["v1/rerank", { ...rest, model: model(), documents: items(documents) }],
     show: ({ results }) =>
       scores(
         "Relevance",
