@@ -141,10 +141,9 @@ class Candidates:
     def _unfit(self, worker: Presence) -> str | None:
         capacity, outline = worker.status.capacity, self.model.outline
         if capacity is None or not capacity.cards:
-            names_its_own = any(not each.assigned for each in worker.status.models)
-            return (
-                "it serves only the models that its owner names" if names_its_own else "it is still starting"
-            )
+            if any(not each.assigned for each in worker.status.models):
+                return "it serves only the models that its owner names, by `--model` or in its settings"
+            return "it is still starting"
         if outline.kind not in capacity.types:
             return f"it does not serve the type {outline.kind}: see its supported_types and installed extras"
         disk = capacity.storage_bytes
