@@ -104,6 +104,5 @@ def check_step(parcel: Parcel, pages: int, context: int) -> None:
             or len(ids) != pages_for(start + length)
         ):
             raise BadParcel("a span does not match its pages, or passes the model's context")
-    named = parcel.step.layout.pages
-    if named.min() < 0 or named.max() >= pages:
+    if not parcel.step.keeps_within(pages):
         raise BadParcel("it names a page that is not here")

@@ -3,6 +3,7 @@
 import math
 import struct
 
+import numpy as np
 import torch
 
 from gpupool.errors import GpupoolError
@@ -30,10 +31,8 @@ def serialize_tensor(tensor: torch.Tensor) -> bytes:
             f"Give a dense one of real numbers, in at most {_MAX_DIMENSIONS}."
         )
     header = _HEADER.pack(_MAGIC, _DTYPES.index(tensor.dtype), tensor.dim())
-    values = tensor.detach().cpu()
-    if values.dtype == torch.bfloat16:  # numpy lacks it
-        values = values.view(torch.int16)
-    return b"".join((header, struct.pack(f"<{tensor.dim()}I", *tensor.shape), values.numpy().tobytes()))
+    values = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return b"".join((header, struct.pack(f"<{tensor.dim()}I", *tensor.shape), values.tobytes()))
 
 
 def deserialize_tensor(data: bytes) -> torch.Tensor:
@@ -58,6 +57,8 @@ def deserialize_tensor(data: bytes) -> torch.Tensor:
         )
     if not size:
         return torch.empty(shape, dtype=dtype)
+    if dtype == torch.float32:  # as in every hop, where torch's `view` would cost more than all the rest
+        return torch.from_numpy(np.ndarray(shape, np.float32, bytearray(values)))
     if dtype == torch.bool:  # any byte but 0 and 1 would be an invalid one
         return torch.frombuffer(bytearray(values), dtype=torch.uint8).view(shape) != 0
     return torch.frombuffer(bytearray(values), dtype=dtype).view(shape)

@@ -52,15 +52,20 @@ def choose(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
         logits[rows] = _perturb(logits[rows], [sequences[row] for row in drawn])
     if logits.is_cpu:  # numpy's argmax and sort are vectorised and torch's are not, and its calls cost less
         best = (scores := logits.numpy()).argmax(axis=1)
-        return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(best)), best]), best, -1))
+        for row, token in enumerate(best.tolist()):
+            if not math.isfinite(scores.item(row, token)):
+                best[row] = -1
+        return torch.from_numpy(best)
     tokens = logits.argmax(dim=1)
     return tokens.where(logits.gather(1, tokens[:, None])[:, 0].isfinite(), -1)
 
 
 def take_rows(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
-    """Some rows, given in rising order. All of them, or none, is a view and not a copy."""
-    if len(rows) in (0, len(tensor)):
-        return tensor[: len(rows)]
+    """Some rows, given in rising order. All of them, or none, is no copy."""
+    if len(rows) == tensor.shape[0]:
+        return tensor
+    if not rows:
+        return tensor[:0]
     return tensor[upload(rows, torch.int64, tensor.device)]
 
 

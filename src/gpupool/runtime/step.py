@@ -44,18 +44,27 @@ class Step:
     labels: set[str] = field(default_factory=set)  # of the requests whose first step this is
 
     @cached_property
+    def arrays(self) -> "tuple[array[int], array[int], array[int], array[int]]":
+        """The fields of `Layout`, flat.
+
+        A step's weights empty the processor's caches, and each numpy call then takes tens of microseconds.
+        """
+        positions, slots, table, pages = array("i"), array("i"), array("i"), array("i")
+        for start, length, ids, _ in self.spans:
+            table.extend((len(positions), length, start, len(pages)))
+            pages.extend(ids)
+            positions.extend(own := range(start, start + length))
+            slots.extend([ids[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in own])
+        return positions, slots, table, pages
+
+    @cached_property
     def layout(self) -> Layout:
-        table, pages, rows = [], array("i"), 0
-        for span in self.spans:
-            table.append((rows, span.length, span.start, len(pages)))
-            pages.extend(span.pages)
-            rows += span.length
-        spans = np.array(table, dtype=np.int32)
-        page_ids = np.frombuffer(pages, dtype=np.int32)
-        first_row, _, start, first_page = np.repeat(spans, spans[:, 1], axis=0).T
-        positions = np.arange(rows, dtype=np.int32) - first_row + start
-        slots = page_ids[first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        return Layout(positions, slots, spans, page_ids)
+        positions, slots, table, pages = (np.frombuffer(each, dtype=np.int32) for each in self.arrays)
+        return Layout(positions, slots, table.reshape(-1, 4), pages)
+
+    def keeps_within(self, pages: int) -> bool:
+        """Whether it names only the pages of a pool of this size."""
+        return all(min(span.pages) >= 0 and max(span.pages) < pages for span in self.spans)
 
     @cached_property
     def output_rows(self) -> list[int]:

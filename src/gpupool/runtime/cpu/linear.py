@@ -31,7 +31,7 @@ class PackedLinear(nn.Module):
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """`weight[ids]` in float32: the embedding, where it is tied to this layer."""
-        tokens = checked_tokens(ids.numpy(), self._matrix)
+        tokens = checked_tokens(ids.flatten().tolist(), self._matrix)
         out = floats(*ids.shape, self.in_features)
         lookup = Lookup(matrix=self._matrix, out=out)
         self._kernels.run(Program(self._kernels, [lookup]), Batch(rows=len(tokens), tokens=tokens))

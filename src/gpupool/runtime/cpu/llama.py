@@ -1,8 +1,11 @@
 """A range of Llama-shaped layers as one program of CPU kernels."""
 
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpupool.errors import ModelError
 from gpupool.runtime.cpu.library import CpuKernels, Program
@@ -54,8 +57,28 @@ class _Head(NamedTuple):
 class _Plan(NamedTuple):
     """The layers as a program that updates `hidden` in place."""
 
-    hidden: torch.Tensor
+    hidden: NDArray[np.float32]
     program: Program
+
+
+class _Readout:
+    """The final norm and the output layer, for up to `rows` rows."""
+
+    def __init__(self, kernels: CpuKernels, head: _Head, shape: LlamaShape, rows: int) -> None:
+        self._kernels, self._outputs = kernels, head.output.outputs
+        normed = floats(rows, shape.hidden)
+        self._stages = [
+            Norm(weight=head.norm, out=normed, size=shape.hidden, eps=shape.eps),
+            *Products(kernels, rows).stages(head.output, normed, floats(0)),
+        ]
+        self._program = Program(kernels, self._stages)
+
+    def run(self, hidden: torch.Tensor) -> torch.Tensor:
+        rows = hidden.shape[0]
+        logits = floats(rows, self._outputs)
+        self._stages[0].x, self._stages[-1].out = hidden.data_ptr(), logits.data_ptr()
+        self._kernels.run(self._program, Batch(rows=rows))
+        return logits
 
 
 class CpuLlama(ModelShard):
@@ -87,19 +110,18 @@ class CpuLlama(ModelShard):
     def forward(self, step: Step, hidden: torch.Tensor | None = None) -> torch.Tensor:
         if any(span.start + span.length > PAGE_SIZE * len(span.pages) for span in step.spans):
             raise IndexError("A span of the step has fewer pages than its positions need.")
-        positions, slots, spans, pages = step.layout
-        rows = len(positions)
-        if pages.min() < 0 or pages.max() >= self.pool.pages or positions.min() < 0:
+        if not step.keeps_within(self.pool.pages) or any(span.start < 0 for span in step.spans):
             raise IndexError(
                 f"The step names a position or a page outside the pool's {self.pool.pages} pages."
             )
-        given = len(step.tokens if hidden is None else hidden)
+        positions, slots, spans, pages = step.arrays
+        rows, given = len(positions), len(step.tokens) if hidden is None else hidden.shape[0]
         if given != rows:
             raise ValueError(f"The step's spans have {rows} rows, but its input has {given}.")
 
         plan = self._usual if rows <= _USUAL_ROWS else self._plan(rows)
         # Copies go through numpy: torch's would wake its own threads, to spin beside ours.
-        states = plan.hidden.numpy()[:rows]
+        states = plan.hidden[:rows]
         tokens = None
         if hidden is None:
             tokens = checked_tokens(step.tokens, self._own_head().embedding)
@@ -111,7 +133,7 @@ class CpuLlama(ModelShard):
             positions=positions,
             slots=slots,
             spans=spans,
-            span_count=len(spans),
+            span_count=len(step.spans),
             pages=pages,
         )
         self._kernels.run(plan.program, batch)
@@ -120,13 +142,13 @@ class CpuLlama(ModelShard):
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         head, shape = self._own_head(), self._shape
         hidden = checked_rows(hidden, shape.hidden)
-        normed, logits = floats(*hidden.shape), floats(len(hidden), head.output.outputs)
-        stages = [
-            Norm(weight=head.norm, x=hidden, out=normed, size=shape.hidden, eps=shape.eps),
-            *Products(self._kernels, len(hidden)).stages(head.output, normed, logits),
-        ]
-        self._kernels.run(Program(self._kernels, stages), Batch(rows=len(hidden)))
-        return logits
+        if (rows := hidden.shape[0]) > _USUAL_ROWS:
+            return _Readout(self._kernels, head, shape, rows).run(hidden)
+        return self._readout.run(hidden)
+
+    @cached_property
+    def _readout(self) -> _Readout:
+        return _Readout(self._kernels, self._own_head(), self._shape, _USUAL_ROWS)
 
     def _own_head(self) -> _Head:
         if self._head is None:
@@ -139,7 +161,7 @@ class CpuLlama(ModelShard):
         stages.append(buffers.angles())
         for index, layer in self._layers.items():
             stages += buffers.layer(layer, self.pool[index])
-        return _Plan(buffers.hidden, Program(self._kernels, stages))
+        return _Plan(buffers.hidden.numpy(), Program(self._kernels, stages))
 
 
 class _Buffers:

@@ -1,10 +1,9 @@
 """Packs weights into the panels that the kernels read, and checks what is handed to them."""
 
 import ctypes
+from array import array
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 
 from gpupool.runtime.cpu.library import CpuKernels, Program
 from gpupool.runtime.cpu.structs import Batch, Matrix, Pack, Product, Round, Stage, Unpacked
@@ -79,15 +78,16 @@ def checked_rows(x: torch.Tensor, width: int) -> torch.Tensor:
         raise ValueError(
             f"Expected float32 [..., {width}] in RAM, not {x.dtype} {list(x.shape)} on {x.device}."
         )
+    if x.dim() == 2 and x.is_contiguous() and not x.requires_grad:
+        return x
     return x.detach().reshape(-1, width).contiguous()
 
 
-def checked_tokens(tokens: ArrayLike, matrix: Matrix) -> NDArray[np.int64]:
-    """Row numbers of `matrix`, flat."""
-    ids = np.asarray(tokens, dtype=np.int64).ravel()
-    if ids.size and not 0 <= ids.min() <= ids.max() < matrix.outputs:
+def checked_tokens(tokens: list[int], matrix: Matrix) -> "array[int]":
+    """Row numbers of `matrix`, in 64 bits."""
+    if tokens and not 0 <= min(tokens) <= max(tokens) < matrix.outputs:
         raise IndexError(f"Token ids must be from 0 to {matrix.outputs - 1}.")
-    return ids
+    return array("q", tokens)
 
 
 def floats(*shape: int) -> torch.Tensor:

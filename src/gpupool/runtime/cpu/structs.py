@@ -1,6 +1,7 @@
 """The library's argument structs. Each mirrors the C struct of its name, whose comments give the shapes."""
 
 import ctypes
+from array import array
 from ctypes import c_double, c_int64, c_void_p
 from typing import ClassVar
 
@@ -12,10 +13,14 @@ from numpy.typing import NDArray
 class Struct(ctypes.Structure):
     """Takes contiguous tensors and arrays for its pointers, and keeps them alive."""
 
-    def __init__(self, **fields: "torch.Tensor | NDArray[np.integer] | Struct | float | None") -> None:
+    def __init__(
+        self, **fields: "torch.Tensor | NDArray[np.integer] | array[int] | Struct | float | None"
+    ) -> None:
         self._alive = fields
         for name, value in fields.items():
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, array):
+                setattr(self, name, value.buffer_info()[0])
+            elif isinstance(value, torch.Tensor):
                 setattr(self, name, value.data_ptr())
             else:
                 setattr(self, name, value.ctypes.data if isinstance(value, np.ndarray) else value)
