@@ -55,6 +55,17 @@ def test_the_spare_takes_any_lost_stage_and_the_survivors_keep_their_layers(worl
     assert loads.items() <= world.loads.items()
 
 
+@pytest.mark.parametrize("spare", "abcd")
+@pytest.mark.parametrize("index", range(3))
+def test_they_keep_them_too_where_the_repair_waited_for_a_request(spare, index):
+    world = World(**{name: 0 if name == spare else 4 for name in "abcd"}).add()
+    world.join(spare, 4)
+    route = world.run(4).route()
+    world.lose(route[index])
+    world.run(2).busy["m"] = True
+    assert world.run(3).route() == [*route[:index], spare, *route[index + 1 :]]
+
+
 def test_replacements_with_other_boundaries_and_a_second_loss_during_the_repair():
     world = World(a=6, b=6).add()
     world.busy["m"] = True

@@ -33,7 +33,7 @@ def decide(snapshot: Snapshot, memory: Memory, now: float) -> Decision:
     arrangement = Arrangement(snapshot, memory, now)
     assignments = _assignments(arrangement, snapshot, memory, now)
     formed, epoch = rings.form(_ring_parts(assignments, snapshot, memory, now), snapshot, memory, now)
-    memory = replace(memory, rings=formed, epoch=epoch)
+    memory = replace(memory, rings=formed, seated=_seated(formed, snapshot, memory), epoch=epoch)
     catalogue = views.catalogue(arrangement, snapshot, memory, now)
 
     awake = {}
@@ -120,6 +120,14 @@ def _ring_parts(
             if stays and (worker.worker, each.status.model.casefold()) not in barred:
                 parts.append(each)
     return parts
+
+
+def _seated(formed: Sequence[Formed], snapshot: Snapshot, memory: Memory) -> frozenset[tuple[str, str]]:
+    """It outlasts a ring, so that a repair which had to wait still knows the survivors from the stand-ins."""
+    now = {(member.worker, each.models[0].casefold()) for each in formed for member in each.ring.members}
+    ringless = {model.name for model in snapshot.models} - {name for _, name in now}
+    earlier = {(worker, name) for worker, name in memory.seated if name in ringless}
+    return frozenset(each for each in now | earlier if each[0] in snapshot.workers)
 
 
 def _places(formed: Sequence[Formed]) -> Mapping[str, dict[tuple[str, BlockRange | None], Ring]]:

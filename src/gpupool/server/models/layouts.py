@@ -20,7 +20,7 @@ _STEADY_SILENCES = 4  # a placement that works is changed only once its pool and
 @dataclass
 class Layout:
     candidates: Candidates
-    held: list[Holding]  # before this decision, on usable workers: first those in a ring
+    held: list[Holding]  # before this decision, on usable workers: first those in its latest ring
     chain: tuple[Holding, ...] = ()  # the parts of a split, in layer order
     extras: tuple[Holding, ...] = ()  # stand-ins, or what is left of a split that cannot run
     copies: list[Holding] = field(default_factory=list)  # the best first
@@ -92,7 +92,8 @@ class Arrangement:
                     card = roomiest.number if each.card is None else each.card
                     size = roomiest.memory_bytes if each.bytes is None else each.bytes
                     holding = Holding(worker, card, each.layers, size, spills=each.bytes is None)
-                    held.append((each.ring is None, holding))
+                    spare = each.ring is None and (worker, model.name) not in self._memory.seated
+                    held.append((spare, holding))
                     if each.loaded:
                         self._crowded.take(model.name, [holding])
                         self._kept.add((model.name, worker))

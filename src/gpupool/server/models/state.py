@@ -73,6 +73,7 @@ class Memory:
     bars: Bars = field(default_factory=dict)
     awake: Mapping[str, Wake] = field(default_factory=dict)  # by casefolded id
     rings: tuple[Formed, ...] = ()
+    seated: frozenset[tuple[str, str]] = frozenset()  # as in `Bars`: who was in each model's latest rings
     epoch: int = 0  # the latest
     roster: frozenset[str] = frozenset()  # the links of the workers that lend,
     roster_at: float = 0.0  # and when those last changed
