@@ -71,6 +71,18 @@ def test_a_full_outbox_refuses_bulk_but_not_control_and_regains_its_room():
         assert len(received(outbox)) == 2
 
 
+def test_a_dropped_lane_gives_back_its_room_and_ends_only_the_message_that_it_has_begun():
+    outbox, assembler, long = Outbox(capacity=16 * PIECE_BYTES), Assembler(), bytes(2 * PIECE_BYTES)
+    for lane in "aabbc":
+        outbox.put(long, lane)
+    assembler.feed(outbox.take())
+    for lane in "abd":
+        outbox.drop(lane)
+    assert [outbox.holds(lane) for lane in "abc"] == [True, False, True]
+    assert [each for each in map(assembler.feed, iter(outbox.take, None)) if each] == [long, long]
+    assert outbox.put(bytes(14 * PIECE_BYTES), "a")
+
+
 def test_unfinished_messages_are_bounded_and_finished_ones_are_not():
     outbox, assembler = Outbox(), Assembler(capacity=2 * PIECE_BYTES)
     for _ in range(5):

@@ -74,7 +74,8 @@ class Gateway:
         if isinstance(frame, Submit | Credit | Release):
             self._owners[frame.attempt] = order.reply_to
         if isinstance(frame, Assign):
-            self._relay.follow(frame.rings)
+            for inlet in self._relay.follow(frame.rings):
+                self._link.drop(inlet)
             self._link.send(encode(frame), lane="assign")  # it can be large
         elif isinstance(frame, Credit) and self._link.is_sending(frame.attempt):
             # It would overtake a large `Submit`, which the worker's "unknown" would then have sent twice.

@@ -14,15 +14,18 @@ class Relay:
         self._worker = worker
         self._bus = bus
         self._onward: dict[str, str] = {}  # the next members' inlets, and the subjects that reach them
+        self._inlets: set[str] = set()  # the worker's own
 
-    def follow(self, rings: Iterable[Ring]) -> None:
-        """These are all the rings that the worker has been given."""
-        self._onward = {
-            ring.inlet(index): _subject(member.worker)
-            for ring in rings
-            for index, member in enumerate(ring.members)
-            if ring.members[index - 1].worker == self._worker
-        }
+    def follow(self, rings: Iterable[Ring]) -> set[str]:
+        """These are all the rings that the worker has been given. Gives the inlets that it has lost."""
+        earlier, self._inlets, self._onward = self._inlets, set(), {}
+        for ring in rings:
+            for index, member in enumerate(ring.members):
+                if member.worker == self._worker:
+                    self._inlets.add(ring.inlet(index))
+                if ring.members[index - 1].worker == self._worker:
+                    self._onward[ring.inlet(index)] = _subject(member.worker)
+        return earlier - self._inlets
 
     def pass_on(self, hop: Hop) -> None:
         if subject := self._onward.get(hop.inlet):

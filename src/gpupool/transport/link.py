@@ -82,6 +82,9 @@ class Link(Generic[Frame]):
     def is_sending(self, lane: Hashable) -> bool:
         return self._outbox.holds(lane)
 
+    def drop(self, lane: Hashable) -> None:
+        self._outbox.drop(lane)
+
     async def run(self, handle: Callable[[Frame], None]) -> NoReturn:
         """Send what is queued and handle what arrives. It ends only by raising, usually `LinkError`."""
         try:

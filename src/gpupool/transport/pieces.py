@@ -54,6 +54,13 @@ class _Lanes:
             self.queues[lane] = queue
         return _HEADER.pack(last, message.number) + payload
 
+    def drop(self, lane: Hashable) -> None:
+        for message in self.queues.pop(lane, ()):
+            if message.sent:
+                self.queues[lane] = deque([message])
+            else:
+                self.room += len(message.data)
+
 
 class Outbox:
     """Messages that wait to be sent: at most `capacity` bytes, of which the urgent lanes have their own."""
@@ -77,6 +84,10 @@ class Outbox:
 
     def holds(self, lane: Hashable) -> bool:
         return lane in self._urgent.get(lane, self._bulk).queues
+
+    def drop(self, lane: Hashable) -> None:
+        """Forget its messages, but for one that is begun, whose pieces the other side would keep for ever."""
+        self._urgent.get(lane, self._bulk).drop(lane)
 
     def take(self) -> bytes | None:
         """The next piece to send, if there is one."""

@@ -32,12 +32,13 @@ class Net:
     def __init__(self, stack):
         self.stack, self.bus, self.tasks = stack, LocalBus(), []
         self.workers, self.links, self.subjects, self.assigned = {}, {}, {}, {}
-        self.got = {}
+        self.got, self.gateways = {}, {}
 
     async def gateway(self, connection):
         name = connection.request.headers["Authorization"].split()[1]
+        self.gateways[name] = Gateway(name, False, WebSocket(connection), self.bus, TIMING)
         with suppress(LinkError):
-            await Gateway(name, False, WebSocket(connection), self.bus, TIMING).run()
+            await self.gateways[name].run()
 
     async def add(self, name, listening=True, url=None):
         hops = self.workers[name] = Hops(TIMING, lambda: None)
@@ -152,6 +153,28 @@ async def test_two_places_on_one_worker_need_no_socket_and_one_that_is_left_gets
     first.send(b"late")
     second.send(b"late")
     assert (net.got, a.sent_bytes) == ({0: [], 1: HOPS}, 0)
+
+
+@pytest.mark.parametrize("leg", ["up", "down"])
+async def test_an_ended_rings_hops_take_no_more_of_a_link(net, leg):
+    a, _ = await net.add("a", listening=False), await net.add("b", listening=False)
+    ring = await net.ring("a", "b")
+    first, _ = net.join(ring, 0), net.join(ring, 1)
+    await until(lambda: a.reaches.server)
+    # Nothing is awaited in between, so all the hops are still queued when the ring ends.
+    if leg == "up":
+        for hop in HOPS:
+            first.send(hop)
+        first.leave()
+        net.links["a"].send(encode(Hop(ring.inlet(1), b"last")), ring.inlet(1))
+    else:
+        gateway = net.gateways["b"]
+        for hop in HOPS:
+            gateway._hop_to_worker(Hop(ring.inlet(1), hop))
+        gateway._to_worker(Order("", Assign("next", ())))
+        gateway._hop_to_worker(Hop(ring.inlet(1), b"last"))
+    await until(lambda: b"last" in net.got[1])
+    assert net.got[1] == [b"last"]
 
 
 async def dial_as(peer, credential):

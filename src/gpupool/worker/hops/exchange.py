@@ -136,6 +136,8 @@ class Hops:
             if self._inlets.get(inlet) is deliver:
                 del self._inlets[inlet]
             place.take(lambda hop: None)
+            if self._uplink:  # else the next ring's hops would share the link with these
+                self._uplink[0].drop(place.outlet)
             if dialling:
                 dialling.cancel()
 
