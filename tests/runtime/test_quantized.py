@@ -88,10 +88,12 @@ def test_layers_that_spill_from_a_card_are_quantised_without_it(tmp_path, tiny, 
     assert torch.equal(logits_through(spilled, FIRST, SECOND)[0], logits_through(usual, FIRST, SECOND)[0])
 
 
-@pytest.mark.parametrize("name", GRIDS)
-def test_the_planned_size_is_the_size_held(tmp_path, weights_of, name):
-    weights = weights_of(save_tiny(tmp_path, "llama", {"hidden_size": 128, "intermediate_size": 256}), name)
-    held = 2 * 128 * 4  # the norms
+@pytest.mark.parametrize("kind", [*GRIDS, AWQ, AWQ | {"group_size": 256}, AWQ | {"group_size": -1}], ids=str)
+def test_the_planned_size_is_the_size_held(tmp_path, weights_of, kind):
+    plain = save_tiny(tmp_path / "plain", "llama", {"hidden_size": 256, "intermediate_size": 512})
+    packed = isinstance(kind, dict)
+    weights = weights_of(*(save_packed(tmp_path / "packed", plain, kind), None) if packed else (plain, kind))
+    held = 2 * 256 * 4  # the norms
     for part in (*(f"self_attn.{letter}" for letter in "qkvo"), "mlp.gate", "mlp.up", "mlp.down"):
         matrix = weights.matrix(f"model.layers.1.{part}_proj.weight")
         held += sum(

@@ -19,6 +19,7 @@ class Grid(NamedTuple):
 GRIDS = {"int8": Grid(8, 64), "int4": Grid(4, 32)}
 OUTPUT_GRID = GRIDS["int8"]  # under either: 4 bits cost the output layer too much
 ROW_ALIGNMENT = 64  # bytes of codes
+LARGEST_GROUP = 128
 
 
 def checkpoint_quantization(config: Mapping[str, Any]) -> Quantization | None:
@@ -50,6 +51,22 @@ def resolve_quantization(config: Mapping[str, Any], asked: Quantization | None) 
     if asked not in GRIDS:
         raise ModelError(f"The checkpoint is not in the {asked} format. Choose one that is, or int4 or int8.")
     return asked
+
+
+def loaded_shapes(
+    config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]
+) -> Mapping[str, tuple[int, ...]]:
+    """Kernels take groups that are powers of two, so a packed checkpoint's larger one gets several scales."""
+    if not (method := checkpoint_quantization(config)):
+        return shapes
+    loaded = dict(shapes)
+    for name, words in shapes.items():
+        scales = name.removesuffix("qweight") + "scales"
+        if name.endswith("qweight") and len(words) == len(stored := shapes.get(scales, ())) == 2:
+            inputs = words[0] * (8 if method == "gptq" else 1)
+            group = math.gcd(inputs // (stored[0] or 1), LARGEST_GROUP)
+            loaded[scales] = (inputs // group, stored[1])
+    return loaded
 
 
 def tensor_bytes(name: str, shape: tuple[int, ...], width: int, grid: Grid | None) -> int:

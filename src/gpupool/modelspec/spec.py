@@ -10,6 +10,7 @@ from gpupool.modelspec.quantization import (
     OUTPUT_GRID,
     Quantization,
     checkpoint_quantization,
+    loaded_shapes,
     tensor_bytes,
 )
 
@@ -62,7 +63,7 @@ def describe_model(
         shapes = {n: shape for n, shape in shapes.items() if not n.endswith((output, "lm_head.weight"))}
         shapes[output] = (config["vocab_size"], hidden)
     layer_bytes, head_bytes = [0] * layers, 0
-    for name, shape in shapes.items():
+    for name, shape in loaded_shapes(config, shapes).items():
         if (layer := family.layer_of(name)) is not None:
             if layer < layers:
                 layer_bytes[layer] += tensor_bytes(name, shape, width, grid)

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from gpupool.errors import ModelError
-from gpupool.modelspec.quantization import gptq_format
+from gpupool.modelspec.quantization import LARGEST_GROUP, gptq_format
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.quantized import Quantized
 
 IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # which nibble of a word holds each of its eight columns
-LARGEST_GROUP = 128
 
 
 def read_packed(
@@ -37,7 +36,7 @@ def read_packed(
                 codes = codes[:, order]
         offsets = (8 - zeros) * scales.float()
 
-        # Kernels take groups that are powers of two, so a larger one is stated several times.
+        # As `loaded_shapes` counts them.
         stored = stated["group_size"] if len(scales) > 1 else codes.shape[1]
         group = math.gcd(stored, LARGEST_GROUP)
         scales, offsets = (
