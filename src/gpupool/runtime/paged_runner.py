@@ -140,13 +140,8 @@ class PagedRunner:
     def _use_wait(self) -> bool:
         """A ring's head has nothing else to do while its only step is away."""
         plan = self._in_flight[0]
-        if not (len(self._in_flight) == 1 < self._executor.depth and isinstance(plan, Plan)):
-            return False
-        try:
-            with memory_errors():
-                return self._speculator.use_wait(plan)
-        except torch.OutOfMemoryError:  # it was only a guess
-            return False
+        alone = len(self._in_flight) == 1 < self._executor.depth
+        return alone and isinstance(plan, Plan) and self._speculator.use_wait(plan)
 
     @torch.inference_mode()
     def _commit(self, plan: Plan, logits: torch.Tensor) -> list[Progress]:

@@ -14,6 +14,7 @@ from gpupool.runtime.executor import LocalExecutor
 from gpupool.runtime.load import load_layers
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.request import Request, SamplingParams
+from gpupool.runtime.speculation.draft_model import DraftModel
 from tests.runtime.tiny import LAYERS, VARIANTS, VOCABULARY, answers, finish, running, save_tiny
 
 SAMPLINGS = [
@@ -125,6 +126,19 @@ def test_a_model_that_drafts_for_itself_is_mostly_right_up_to_the_contexts_end(t
     with running(tiny(variant), draft_tokens=6, draft=tiny(variant)) as runner:
         assert answers(runner, requests) == expected
         assert runner.stats.accepted_tokens > 35
+
+
+def test_a_draft_model_that_runs_out_of_memory_fails_no_request(tiny, plain, monkeypatch):
+    tries = []
+
+    def exhausted(*_):
+        tries.append(1)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(DraftModel, "_run", exhausted)
+    with running(tiny("llama"), draft_tokens=6, draft=tiny("llama")) as runner:
+        assert {n: uncached(items) for n, items in finish(runner, workload()).items()} == plain
+    assert tries
 
 
 def test_the_draft_models_memory_counts_against_the_cap(tiny):

@@ -4,11 +4,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
 import torch
 
+from gpupool.runtime.device import memory_errors
 from gpupool.runtime.options import DraftTokens
 from gpupool.runtime.request import Progress
 from gpupool.runtime.sampler import sample, take_rows
@@ -95,7 +97,9 @@ class Speculator:
             return
         flight = _Flight(plan, any(span.length > 1 for span in plan.step.spans), self._clock())
         if not flight.prefill and (budget := self._budget(plan)):
-            flight.price, drafts = budget.price, self._draft(plan, budget)
+            flight.price, drafts = budget.price, []
+            with suppress(torch.OutOfMemoryError), memory_errors():  # they would only have been guesses
+                drafts = self._draft(plan, budget)
             self._scheduler.add_drafts(plan, {draft.sequence: draft.tokens for draft in drafts})
             flight.modelled = [draft.sequence for draft in drafts if isinstance(draft.source, Shadow)]
         flight.sent_at = self._clock()
@@ -112,7 +116,9 @@ class Speculator:
         if seconds <= 0 or not (budget := self._budget(plan)):
             return False
         shadows = [self.drafter.shadow(sequence) for sequence in self._draftable(plan)]
-        return self.drafter.use_wait(shadows, budget, seconds)
+        with suppress(torch.OutOfMemoryError), memory_errors():
+            return self.drafter.use_wait(shadows, budget, seconds)
+        return False
 
     def verify(
         self, plan: Plan, logits: torch.Tensor, rows: list[int], sequences: list[Sequence]
