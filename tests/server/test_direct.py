@@ -15,13 +15,14 @@ from tests.end_to_end.pool import MODEL, pool
 from tests.worker.direct.rig import QUICK, add_direct_worker, bearer, chat, infer
 
 TWO_MODELS = {"engines": {"llm": [{"model_id": MODEL}, {"model_id": "Org/Small", "alias": "small"}]}}
+SPEECH = {"engines": {"llm": {"model_id": MODEL}, "whisper": {"model_id": "Org/Ears"}}}
 
 
 @pytest.fixture(scope="module")
 def it(tmp_path_factory):
     with pool(tmp_path_factory.mktemp("pool"), **QUICK) as it:
         it.oslo = add_direct_worker(it, "oslo", settings=TWO_MODELS, GPU_REGION="europe-west")
-        it.tokyo = add_direct_worker(it, "tokyo", GPU_REGION="asia-east")
+        it.tokyo = add_direct_worker(it, "tokyo", settings=SPEECH, GPU_REGION="asia-east")
         it.lima = add_direct_worker(it, "lima", guest=True, GPU_REGION="america-south")
         it.add_worker("not direct", env={"GPU_REGION": "europe-east"})
         yield it
@@ -61,6 +62,11 @@ def test_the_nearest_that_listens_serves_the_model_and_is_trusted(it):
     assert (
         nearest(it, new_key(it, allow_guests=True), region="america-south").json()["worker_id"] == it.lima.id
     )
+
+
+def test_whisper_1_stands_for_a_speech_model_here_too(it):
+    assert nearest(it, job_type="whisper", model="whisper-1").json()["models"] == ["Org/Ears"]
+    assert nearest(it, model="whisper-1").status_code == 404
 
 
 def test_a_worker_that_does_not_lend_is_passed_over(it):

@@ -48,7 +48,8 @@ def direct_routes(dispatcher: Dispatcher, meter: Meter) -> APIRouter:
     ) -> Response:
         """`region` stands for the header `X-Gpupool-Region`."""
         needed = job_kinds.job_type(job_type)
-        model, caller = model or None, replace(caller, region=region or caller.region)
+        model = None if job_kinds.means_default(needed, {"model": model}) else model or None
+        caller = replace(caller, region=region or caller.region)
         key = _ticketable(await meter.check(caller, None))
         await meter.admit(caller, model)
         if model:
