@@ -33,11 +33,14 @@ def result(task):
 class MediaEngine(ScriptedEngine):
     """A chat's answer counts its messages and pictures, and repeats the last message.
 
-    It begins with a space, as SmolVLM's does.
+    It begins with a space, as SmolVLM's does. A picture of "for ever" is never finished.
     """
 
     def submit(self, task, sink):
-        if isinstance(task, GenerateTask):
+        if isinstance(task, media.ImageTask) and task.prompt == "for ever":
+            self.note("submitted", task.id)
+            bodies = [Accepted()]
+        elif isinstance(task, GenerateTask):
             (prompt,) = task.prompts
             said = f" {len(prompt.messages)}+{len(pictures_in(prompt))} {prompt.messages[-1].content}"
             sampling = replace(task.sampling, max_tokens=9, temperature=0.0, seed=0)
@@ -46,6 +49,9 @@ class MediaEngine(ScriptedEngine):
         else:
             bodies = Accepted(), Output((), True, result(task))
         sink([Event(task.id, task.attempt, index, body) for index, body in enumerate(bodies)])
+
+    def cancel(self, task_id):
+        self.note("cancelled", task_id)
 
 
 if __name__ == "__main__":

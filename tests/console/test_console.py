@@ -263,7 +263,7 @@ def test_a_models_markup_stays_text_in_a_chat_with_pictures(page, it, tmp_path):
     (folder := it.folder / "worker-2").mkdir()
     engines = {each: {"model_id": f"owner/{each}"} for each in kinds}
     (folder / "config.yaml").write_text(json.dumps({"engines": engines}))
-    it.add_worker("studio", env={"GPU_LLM_MODEL": ""}, engine=MEDIA_ENGINE)
+    it.studio = it.add_worker("studio", env={"GPU_LLM_MODEL": ""}, engine=MEDIA_ENGINE)
     Image.new("RGB", (8, 8)).save(picture := tmp_path / "picture.png")
 
     go(page, "Playground", "Vision")
@@ -328,6 +328,19 @@ def test_each_other_type_has_a_bench_whose_result_comes_into_view_on_a_phone(pag
     press(page, "Rank")
     expect(output.get_by_role("listitem")).to_have_text(["a cat1.00", "a dog0.00"])
     page.set_viewport_size(DESKTOP)
+
+
+def test_stopping_a_picture_cancels_its_work_and_keeps_the_last_one(page, it):
+    go(page, "Playground", "Images")
+    press(page, "Draw")
+    expect(page.locator(".output img")).to_be_visible()
+    page.get_by_label("Prompt").fill("for ever")
+    press(page, "Draw")
+    it.studio.wait_for(lambda: it.studio.journal("submitted"))
+    press(page, "Stop")
+    it.studio.wait_for(lambda: it.studio.journal("submitted")[-1] in it.studio.journal("cancelled"))
+    expect(page.locator(".output img")).to_be_visible()
+    expect(page.get_by_role("alert").or_(page.get_by_role("button", name="Stop"))).to_have_count(0)
 
 
 def test_a_job_and_a_batch_are_submitted_and_give_their_results(page):

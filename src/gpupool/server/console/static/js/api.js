@@ -61,7 +61,8 @@ export function withQuery(path, query = {}) {
 }
 
 export const get = async (path, query) => (await request(withQuery(path, query))).json();
-export const post = async (path, body) => (await request(path, { method: "POST", body })).json();
+export const post = async (path, body, signal) =>
+  (await request(path, { method: "POST", body, signal })).json();
 export const remove = async (path) => (await request(path, { method: "DELETE" })).json();
 
 /** Saves a reply as a file. A plain link could not carry the token. */

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { dotted, duration, plural } from "../format.js";
 import { form, submit } from "../forms.js";
 import { route } from "../route.js";
-import { muted } from "../widgets.js";
+import { button, muted } from "../widgets.js";
 
 // On a phone the result is below the form, and may be off the screen.
 const reveal = (element) => element.scrollIntoView({ block: "nearest" });
@@ -13,14 +13,19 @@ const reveal = (element) => element.scrollIntoView({ block: "nearest" });
 /** `ask(values)` gives a path and a body. `show(reply, values)` gives the result's elements. */
 export function bench({ fields, verb, hint, ask, show }) {
   const output = h("div.card.stack.output", { "aria-live": "polite" }, h("p.muted.hint", hint));
+  let running = null;
+  const start = submit(verb);
+  const stop = button("Stop", () => running.abort(), { symbol: "stop", hidden: true });
 
   async function run(given) {
     const [path, body] = ask(given);
     const [before, began] = [[...output.childNodes], performance.now()];
     output.replaceChildren(h("p.waiting.hint", "Working. A model that is not loaded yet takes longer"));
     reveal(output);
+    running = new AbortController();
+    stop.hidden = false;
     try {
-      const result = await post(path, body);
+      const result = await post(path, body, running.signal);
       const moves = result.gpupool.recoveries;
       const figures = dotted(
         duration((performance.now() - began) / 1000),
@@ -32,9 +37,12 @@ export function bench({ fields, verb, hint, ask, show }) {
       reveal(output);
     } catch (error) {
       output.replaceChildren(...before);
-      throw error;
+      if (!running.signal.aborted) throw error;
+    } finally {
+      if (document.activeElement === stop) start.focus();
+      stop.hidden = true;
     }
   }
 
-  return h("div.bench", h("div.card", form(run, fields, h("div.row", submit(verb)))), output);
+  return h("div.bench", h("div.card", form(run, fields, h("div.row", start, stop))), output);
 }
