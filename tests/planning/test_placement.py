@@ -73,8 +73,9 @@ def test_a_relay_counts_both_legs_and_a_measurement_outranks_a_guess():
     assert 1 / relayed.tokens_per_second - 1 / direct.tokens_per_second == pytest.approx(0.39, abs=0.005)
 
 
-def test_a_long_prompt_flows_through_all_stages_at_once_unless_the_link_holds_it_back():
-    hosts, ring = [host("a", 14), host("b", 14)], stages("a=0:6 b=6:12")
+@pytest.mark.parametrize("on_card", [False, True])
+def test_a_long_prompt_flows_through_all_stages_at_once_unless_the_link_holds_it_back(on_card):
+    hosts, ring = [host(name, 14, on_card=on_card) for name in "ab"], stages("a=0:6 b=6:12")
     alone = forecast(MODEL, stages("a=0:12"), hosts).prompt_seconds
     assert 0.5 * alone < forecast(MODEL, ring, hosts).prompt_seconds < 0.6 * alone
     thin = forecast(MODEL, ring, hosts, {("a", "b"): Link(0.01, 1e5)})

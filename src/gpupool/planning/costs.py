@@ -6,13 +6,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from gpupool.modelspec.footprint import Footprint
+from gpupool.modelspec.steps import STATE_BYTES
 from gpupool.planning.pool import Host, Link, Links, Pace, Stage
 from gpupool.protocol.rings import BlockRange
 
 CROWDING = 0.25  # a further stage must make a token this much quicker: it is one more machine to lose
 STEP_SECONDS = 0.0005  # the head's scheduling and sampling
 HOP_SECONDS = 0.0005  # from one engine through both workers to the next, the network aside
-STATE_BYTES = 4  # a hop never rounds
 
 # Assumed until they are measured.
 _CPU, _CARD = Pace(15e9, 100e9), Pace(300e9, 20e12)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gpupool.modelspec.footprint import Footprint
-from gpupool.planning.costs import STATE_BYTES, Costs
+from gpupool.modelspec.steps import CARD_STEP_ROWS, CPU_STEP_ROWS, STATE_BYTES, ring_step_rows
+from gpupool.planning.costs import Costs
 from gpupool.planning.pool import Host, Links, Stage
 
 LONG_PROMPT = 2000  # tokens
-_CHUNK = {False: 256, True: 2048}  # the most tokens in a step, by whether the head is on a card
 
 
 class Forecast(Struct, frozen=True):
@@ -29,7 +29,8 @@ def forecast(
     costs = Costs(model, hosts, links or {})
     ring = [costs.hosts[stage.host] for stage in stages]
     ways = [costs.way(*pair) for pair in zip(ring, [*ring[1:], ring[0]], strict=True)] if ring[1:] else []
-    tokens, chunk = min(prompt_tokens, model.context), _CHUNK[ring[0].on_card]
+    tokens, alone = min(prompt_tokens, model.context), CARD_STEP_ROWS if ring[0].on_card else CPU_STEP_ROWS
+    chunk = ring_step_rows(len(ring), model.hidden) if ways else alone
 
     # Chunks follow one another through stages and hops, each of which works on one at a time.
     stage_free, way_free = [0.0] * len(stages), [0.0] * len(ways)

@@ -15,6 +15,7 @@ from gpupool.errors import ModelError, one_line
 from gpupool.modelspec.families import OUTER_SETTINGS, TEXT_INSIDE, text_name
 from gpupool.modelspec.quantization import GRIDS
 from gpupool.modelspec.spec import why_not_paged
+from gpupool.modelspec.steps import CARD_STEP_ROWS, CPU_STEP_ROWS
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.device import (
     CORES,
@@ -36,10 +37,6 @@ from gpupool.runtime.weights import ModelWeights
 from gpupool.runtime.whole_runner import WholeRunner
 
 log = logging.getLogger(__name__)
-
-# Tokens in a step: enough to reach the device's peak, and few enough that streams go on beside a long prompt.
-CPU_STEP_ROWS = 256
-CARD_STEP_ROWS = 2048
 
 
 def load_runner(folder: Path, options: LoadOptions) -> Runner:

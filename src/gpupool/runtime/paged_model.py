@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from gpupool.modelspec.spec import ModelSpec
+from gpupool.modelspec.steps import ring_step_rows
 from gpupool.runtime.executor import Executor, LocalExecutor
 from gpupool.runtime.options import DraftTokens
 from gpupool.runtime.paged_runner import PagedRunner
@@ -57,7 +58,8 @@ class PagedModel:
         own, pages = self.info, min(pages, self.pages)
         context, max_batch = min(own.context, pages * PAGE_SIZE), min(own.max_batch, max_batch)
         info = replace(own, context=context, max_batch=max_batch, bounds=bounds)
-        return self._runner(info, executor, pages, ExitStack())
+        step_rows = min(self.step_rows, ring_step_rows(executor.depth, own.hidden_size))
+        return replace(self, step_rows=step_rows)._runner(info, executor, pages, ExitStack())
 
     def close(self) -> None:
         self.shards.clear()
