@@ -1,5 +1,6 @@
 """Engines in a ring answer as one machine does, and name the member that fails."""
 
+import dataclasses
 import threading
 from contextlib import ExitStack
 
@@ -11,11 +12,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpupool.engines.member import RingMember
 from gpupool.errors import ModelError
+from gpupool.modelspec.steps import CARD_STEP_ROWS, ring_step_rows
 from gpupool.protocol.events import Failed, Output
 from gpupool.protocol.rings import BlockRange
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.load import load_layers
 from gpupool.runtime.options import LoadOptions
+from gpupool.transport.pieces import QUEUE_BYTES
 from tests.distributed.circle import Circle, is_step, loaded, save_model
 from tests.engines.scripted import PATIENCE, Sink, make_task, resume, run
 from tests.runtime.tiny import random_ids
@@ -181,20 +184,52 @@ def test_a_stage_that_blocks_names_itself_and_breaks_down(parts, folder, monkeyp
     assert (report.suspect, report.problem) == (1, "w1 did not finish a step by its deadline")
 
 
+@pytest.mark.parametrize("steps", [1, 1000], ids=["once", "always"])
 @pytest.mark.parametrize("index", range(3))
-def test_nan_is_laid_at_the_door_of_the_member_that_made_it(folder, parts, monkeypatch, index):
-    with loaded(folder, "0:1") as head:
-        members = [head, *parts[1:]]
-        shard = shard_of(members[index])
-        monkeypatch.setattr(shard, "forward", lambda *inputs, run=shard.forward: run(*inputs) * torch.nan)
-        for _ in range(2):
-            with Circle(*members) as circle:
-                assert run(head, SHORT).last.code == "interrupted"
-                assert circle.broken().suspect == index
-        # On another machine as well: so it is the request's doing.
-        with Circle(*members, workers="abc") as circle:
-            assert run(head, SHORT).last.code == "engine_error"
-            assert circle.whole
+def test_nan_is_laid_at_the_door_of_the_member_that_made_it(parts, monkeypatch, index, steps):
+    shard, spoilt = shard_of(parts[index]), iter(range(steps))
+
+    def faulty(step, hidden, run=shard.forward):
+        return run(step, hidden) * (1 if next(spoilt, None) is None else torch.nan)
+
+    monkeypatch.setattr(shard, "forward", faulty)
+    with Circle(*parts) as circle:
+        assert run(circle.head, LONG).last.code == "interrupted"
+        assert circle.broken().suspect == index
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_a_prompt_that_overflows_fails_alone_and_no_member_is_blamed(whole, parts, monkeypatch, index):
+    shard = shard_of(parts[index])
+
+    def overflowing(step, hidden, run=shard.forward):
+        late = torch.from_numpy(step.layout.positions >= 100)
+        return run(step, hidden).masked_fill(late[:, None], torch.inf)
+
+    monkeypatch.setattr(shard, "forward", overflowing)
+    expected = run(whole, SHORT, logprobs=0, **SEEDED)
+    with Circle(*parts) as circle:
+        for _ in range(2):  # the short prompt's first page is in use, and then found in the cache
+            short, long = together(circle.head, [SHORT, LONG], logprobs=0, **SEEDED)
+            assert (short.tokens, short.logprobs) == (expected.tokens, expected.logprobs)
+            assert (long.last.code, "not finite" in long.last.message) == ("engine_error", True)
+        assert circle.whole
+
+
+def test_a_head_on_a_card_sends_the_short_steps_of_a_ring(parts, monkeypatch):
+    head, last, rows = parts[0]._member, shard_of(parts[-1]), []
+    monkeypatch.setattr(head, "model", dataclasses.replace(head.model, step_rows=CARD_STEP_ROWS))
+    monkeypatch.setattr(
+        last, "forward", lambda step, hidden, run=last.forward: rows.append(len(hidden)) or run(step, hidden)
+    )
+    with Circle(*parts) as circle:
+        run(circle.head, LONG, max_tokens=1)
+    assert rows == [256, 256, 88]
+
+
+@pytest.mark.parametrize(("members", "hidden"), [(2, 576), (4, 8192), (35, 8192), (126, 16384)])
+def test_the_steps_in_flight_fill_less_than_half_of_a_links_queue(members, hidden):
+    assert 0 < members * ring_step_rows(members, hidden) * hidden * 4 < QUEUE_BYTES / 2
 
 
 def test_other_weights_and_gaps_are_refused_on_joining(parts, folder):

@@ -1,7 +1,6 @@
 """The executor of a split model: the head's own layers, then once round the ring."""
 
 import threading
-import time
 from collections import deque
 from typing import NamedTuple
 
@@ -14,8 +13,6 @@ from gpupool.runtime.executor import read_out
 from gpupool.runtime.step import Step
 from gpupool.runtime.tiers.moves import Receipt
 
-_DOUBT = 30.0  # seconds after a ring has closed, within which the last one's requests are back
-
 
 class _Trip(NamedTuple):
     number: int
@@ -26,14 +23,11 @@ class _Trip(NamedTuple):
 class RingExecutor:
     """It serves one epoch. Once the ring is broken no step comes back, and `wait` returns only on `wake`."""
 
-    def __init__(self, head: Member, seat: Seat, blamed_before: str | None = None) -> None:
-        """`blamed_before` is the worker that the last ring blamed for NaN, if it ended so."""
+    def __init__(self, head: Member, seat: Seat) -> None:
         self.depth = len(seat.ring.members)  # a step for each to work on
-        self.blamed: str | None = None  # the same, for the next ring
         self._head = head
         self._seat = seat
-        self._blamed_before = blamed_before
-        self._closed_at = time.monotonic()
+        self._no_rows = torch.empty(0, head.model.info.hidden_size)
         self._number = 0
         self._changed = threading.Condition()  # guards the next three
         self._away: deque[_Trip] = deque()
@@ -42,14 +36,11 @@ class RingExecutor:
         head.enter_tiers(seat.ring)
 
     def submit(self, step: Step, hidden: torch.Tensor | None = None) -> None:
+        parcel = Parcel(self._number + 1, step, self._no_rows)
         if step.moves and not step.spans:
-            states, receipt = (
-                torch.empty(0, self._head.model.info.hidden_size),
-                self._head.restore(step.moves),
-            )
+            data = pack(parcel._replace(receipt=self._head.restore(step.moves)))
         else:
-            states, receipt = self._head.forward(step, hidden), None
-        data = pack(Parcel(self._number + 1, step, states, receipt=receipt))
+            data = pack(self._head.advance(parcel, hidden, 0))
         self._number += 1
         with self._changed:
             self._away.append(_Trip(self._number, len(step.output_rows), hidden is None))
@@ -89,21 +80,9 @@ class RingExecutor:
         except BadParcel as error:
             seat.break_ring(seat.before, f"sent a bad step: {error}")
             return
-        if trip.logits and parcel.spoiled_by is not None and self._is_at_fault(parcel.spoiled_by):
+        if trip.logits and parcel.spoiled_by is not None:
             seat.break_ring(parcel.spoiled_by, "returned values that are not finite")
             return
         with self._changed:
             self._back.append((trip, parcel))
             self._changed.notify()
-
-    def _is_at_fault(self, index: int) -> bool:
-        """A session's own inputs can cause NaN, and so can a prompt that overflows 16 bits.
-
-        So when a second machine in a row gives NaN, the sampler gets it, and fails only the rows that have
-        it. Otherwise one such prompt would put every machine in turn out of use.
-        """
-        worker = self._seat.ring.members[index].worker
-        if self._blamed_before not in (None, worker) and time.monotonic() - self._closed_at < _DOUBT:
-            return False
-        self.blamed = worker
-        return True

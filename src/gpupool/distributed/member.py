@@ -1,17 +1,20 @@
 """What a head and a stage have in common: some layers, and a seat in one ring at a time."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from gpupool.distributed.parcel import Parcel, is_finite
 from gpupool.distributed.seat import Seat
 from gpupool.protocol.rings import BlockRange, Part, Ring, RingReport
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.executor import run_shards
 from gpupool.runtime.paged_model import PagedModel
-from gpupool.runtime.step import PAGE_SIZE, Step
+from gpupool.runtime.step import PAGE_SIZE, Span, Step
 from gpupool.runtime.tiers.moves import Moves, Receipt
 
 # Bytes of weights and pages a second, counted once for each row. No machine that still works is this slow.
@@ -54,12 +57,14 @@ class Member(ABC):
             seat.receive(hop)
 
     @torch.inference_mode()
-    def forward(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
-        """Run this member's layers, within the step's deadline. The result is in RAM."""
-        with self._within(self._deadline(step)):
-            if step.moves:
-                self.model.tiers.move(step.moves)
-            return run_shards(self.model.shards, step, hidden).cpu()
+    def advance(self, parcel: Parcel, hidden: torch.Tensor | None, index: int) -> Parcel:
+        """Run this member's layers on `hidden`, or else on the step's tokens. `index` is its place."""
+        parcel = parcel._replace(states=self._forward(parcel.step, hidden))
+        if parcel.spoiled_by is not None or parcel.overflowed or is_finite(parcel.states):
+            return parcel
+        if self._overflows(parcel.step, hidden):  # the sampler then fails only the rows that have it
+            return parcel._replace(overflowed=True)
+        return parcel._replace(spoiled_by=index)
 
     def restore(self, moves: Moves) -> Receipt:
         tiers = self.model.tiers
@@ -86,6 +91,30 @@ class Member(ABC):
 
     def ended(self, seat: Seat) -> None:  # noqa: B027 (a stage has nothing to end)
         pass
+
+    def _forward(self, step: Step, hidden: torch.Tensor | None) -> torch.Tensor:
+        """Within the step's deadline. The result is in RAM."""
+        with self._within(self._deadline(step)):
+            if step.moves:
+                self.model.tiers.move(step.moves)
+            return run_shards(self.model.shards, step, hidden).cpu()
+
+    def _overflows(self, step: Step, hidden: torch.Tensor | None) -> bool:
+        """Whether the step's input causes its NaN, as a prompt can in 16 bits, and not this machine.
+
+        A faulty card gives another result the second time, and spoilt weights give NaN even for zeros.
+        """
+        if is_finite(self._forward(replace(step, moves=None), hidden)):
+            return False
+        lent = [
+            (block[:, 0], block[:, 0].clone()) for each in self.model.shards for block in each.pool.blocks
+        ]
+        zeros = torch.zeros(1, self.model.info.hidden_size)
+        try:
+            return is_finite(self._forward(Step([Span(0, 1, array("i", [0]))], []), zeros))
+        finally:
+            for page, contents in lent:
+                page.copy_(contents)
 
     @contextmanager
     def _within(self, seconds: float) -> Iterator[None]:

@@ -28,8 +28,9 @@ class Parcel(NamedTuple):
     number: int  # counts up from 1 within an epoch
     step: Step  # with no tokens. On the last hop, with no spans either
     states: torch.Tensor  # float32 [rows, hidden size]. On the last hop, only the step's output rows
-    spoiled_by: int | None = None  # the first member whose states were not finite
+    spoiled_by: int | None = None  # the first member whose states were not finite, by its own fault
     receipt: Receipt | None = None  # of the members so far, if the step only restores pages. It has no rows
+    overflowed: bool = False  # some states are not finite, and a member has found their input to be the cause
 
 
 class _Packed(Struct, array_like=True):
@@ -41,6 +42,7 @@ class _Packed(Struct, array_like=True):
     moves: tuple[_Moved, _Moved, bool] | None = None  # as `Moves`
     receipt: tuple[list[Tier], Annotated[float, Meta(ge=0, le=1e6)]] | None = None
     labels: Annotated[set[Annotated[str, Meta(max_length=256)]], Meta(max_length=MAX_ROWS)] = set()
+    overflowed: bool = False
 
 
 _DECODER = msgspec.msgpack.Decoder(_Packed)
@@ -50,7 +52,8 @@ def pack(parcel: Parcel) -> bytes:
     spans = [(span.start, span.length, span.pages.tobytes(), span.outputs) for span in parcel.step.spans]
     states = serialize_tensor(parcel.states)
     layers = (kept.start, kept.stop) if (kept := parcel.step.layers) else None
-    packed = _Packed(parcel.number, spans, layers, states, parcel.spoiled_by, labels=parcel.step.labels)
+    packed = _Packed(parcel.number, spans, layers, states, parcel.spoiled_by)
+    packed.labels, packed.overflowed = parcel.step.labels, parcel.overflowed
     if moves := parcel.step.moves:
         packed.moves = list(moves.evicted), list(moves.wanted), moves.patient
     if receipt := parcel.receipt:
@@ -59,7 +62,7 @@ def pack(parcel: Parcel) -> bytes:
 
 
 def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
-    """Raises `BadParcel`. The receiver, not the sender, sees to it that NaN is laid at the right door."""
+    """Raises `BadParcel`. NaN that no member has accounted for is laid at the sender's door."""
     try:
         packed = _DECODER.decode(data)
         states = deserialize_tensor(packed.states)
@@ -72,7 +75,7 @@ def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
         raise BadParcel(f"its states are not float32 rows of {hidden_size}")
     if (spoiled_by := packed.spoiled_by) is not None and spoiled_by > sender:
         raise BadParcel("it blames a member that it has not passed")
-    if spoiled_by is None and not np.isfinite(states.numpy()).all():
+    if spoiled_by is None and not packed.overflowed and not is_finite(states):
         spoiled_by = sender
     moves = None
     if packed.moves:
@@ -80,7 +83,11 @@ def unpack(data: bytes, sender: int, hidden_size: int) -> Parcel:
         moves = Moves([Move(*each) for each in evicted], [Move(*each) for each in wanted], patient)
     step = Step(spans, [], range(*packed.layers) if packed.layers else None, moves, packed.labels)
     receipt = Receipt(*packed.receipt) if packed.receipt else None
-    return Parcel(packed.number, step, states, spoiled_by, receipt)
+    return Parcel(packed.number, step, states, spoiled_by, receipt, packed.overflowed)
+
+
+def is_finite(states: torch.Tensor) -> bool:
+    return bool(np.isfinite(states.numpy()).all())
 
 
 def check_step(parcel: Parcel, pages: int, context: int) -> None:

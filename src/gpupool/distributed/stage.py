@@ -86,7 +86,7 @@ class Stage(Member):
             trace(
                 "stage.started", label, layers=(model.layers.start, model.layers.stop), epoch=seat.ring.epoch
             )
-        states = self.forward(parcel.step, parcel.states)
+        parcel = self.advance(parcel, parcel.states, seat.index)
         if not is_last:
-            return parcel._replace(states=states)
-        return parcel._replace(step=Step([], []), states=take_rows(states, parcel.step.output_rows))
+            return parcel
+        return parcel._replace(step=Step([], []), states=take_rows(parcel.states, parcel.step.output_rows))

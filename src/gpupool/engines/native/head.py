@@ -78,7 +78,7 @@ class Head(Member):
             if last := self._epoch:
                 last.loop.stop()  # its ring has ended, but it may be in the middle of a step
             parts = [member.part for member in seat.ring.members]
-            executor = RingExecutor(self, seat, last.executor.blamed if last else None)
+            executor = RingExecutor(self, seat)
             runner = self.model.lead(
                 executor,
                 pages=max(min(part.tokens for part in parts) // PAGE_SIZE, 1),
