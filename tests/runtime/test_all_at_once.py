@@ -10,7 +10,7 @@ from gpupool.runtime.load import load_layers
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.request import Request, SamplingParams
 from gpupool.runtime.tiers.costs import Costs
-from tests.runtime.tiny import LAYERS, finish, random_ids, running
+from tests.runtime.tiny import LAYERS, churn, finish, random_ids, running
 
 OPTIONS = {"device": "cpu", "threads": 1, "quantization": "int4"}
 
@@ -38,24 +38,16 @@ def scored(items):
 @pytest.mark.parametrize("depth", [1, 3])
 def test_every_token_and_score_is_the_plain_one(tiny, monkeypatch, depth):
     monkeypatch.setattr(Costs, "prefilled", lambda *_: None)  # a tiny model's may be quicker than a restore
-    folder, pending, rng = tiny("llama"), workload(), random.Random(depth)
+    folder = tiny("llama")
     with running(folder, **OPTIONS) as runner:
         plain = {n: scored(items) for n, items in finish(runner, workload()).items()}
     options = LoadOptions(**OPTIONS, draft_tokens=6, draft=folder, kv_ram_bytes=2**20)
-    got, cancelled = {n: [] for n in plain}, set()
     with closing(load_layers(folder, range(LAYERS), options)) as model:
         executor = LocalExecutor(model.shards, depth, model.tiers)
         runner = model.lead(executor, pages=9, max_batch=4, bounds=(0, LAYERS))
-        while pending or runner.busy:
-            if pending and rng.random() < 0.2:
-                runner.add(pending.pop())
-            runner.launch()
-            if rng.random() < 0.04:
-                cancelled.add(victim := rng.randrange(len(pending) - 1, len(plain)))
-                runner.cancel(victim)
-            for item in runner.collect():
-                got[item.id] += scored([item])
+        progress, cancelled = churn(runner, workload(), random.Random(depth), arrivals=0.2)
         stats = runner.stats
+    got = {n: scored(items) for n, items in progress.items()}
     assert got == {n: items[: len(got[n])] if n in cancelled else items for n, items in plain.items()}
     assert stats.pages_in_use == 0
     assert min(stats.ram_hits, stats.preemptions, stats.accepted_tokens) > 0

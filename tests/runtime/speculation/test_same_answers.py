@@ -15,7 +15,7 @@ from gpupool.runtime.load import load_layers
 from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.request import Request, SamplingParams
 from gpupool.runtime.speculation.draft_model import DraftModel
-from tests.runtime.tiny import LAYERS, VARIANTS, VOCABULARY, answers, finish, running, save_tiny
+from tests.runtime.tiny import LAYERS, VARIANTS, VOCABULARY, answers, churn, finish, running, save_tiny
 
 SAMPLINGS = [
     SamplingParams(),
@@ -98,17 +98,9 @@ def test_in_a_small_pool_with_cancels_every_item_is_the_plain_one(tiny, sibling,
     options = LoadOptions("cpu", threads=1, draft_tokens=length, draft=folder)
     with closing(load_layers(tiny("llama"), range(LAYERS), options)) as model:
         runner = model.lead(LocalExecutor(model.shards, depth), pages=9, max_batch=6, bounds=(0, LAYERS))
-        rng, pending, got, cancelled = random.Random(1), workload(), {n: [] for n in plain}, set()
-        while pending or runner.busy:
-            if pending and rng.random() < 0.4:
-                runner.add(pending.pop())
-            runner.launch()
-            if rng.random() < 0.04:
-                cancelled.add(victim := rng.randrange(len(pending) - 1, len(plain)))
-                runner.cancel(victim)
-            for item in runner.collect():
-                got[item.id] += uncached([item])
+        progress, cancelled = churn(runner, workload(), random.Random(1), arrivals=0.4)
         stats, drafter = runner.stats, runner._speculator.drafter
+    got = {n: uncached(items) for n, items in progress.items()}
     assert got == {n: items[: len(got[n])] if n in cancelled else items for n, items in plain.items()}
     assert stats.pages_in_use == 0
     assert drafter is None or drafter.model.cache.available == drafter.model.cache.pages
