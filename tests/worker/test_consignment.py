@@ -102,6 +102,18 @@ async def test_a_kept_model_gives_up_spare_pages_but_never_its_place(tmp_path):
         assert it.states == {"a": "ready", "b": "ready", "vast": "failed"}
 
 
+async def test_a_direct_call_waits_for_a_kept_model_that_is_making_way(tmp_path):
+    async with pool_lender(tmp_path, gpu={"max_memory_gb": 10}) as it:
+        await it.assign(kept(A))
+        await until(lambda: it.states == {"a": "ready"})
+        answer = await it.begin("a")
+        await it.assign(kept(A), B)
+        other = asyncio.create_task(it.desk.wait_for("b"))
+        await until(lambda: it.states["a"] == "idle")
+        asyncio.get_running_loop().call_soon(it.cancel, answer)  # only if the wait lets others run
+        assert [await it.desk.wait_for("a"), await other] == ["a", "b"]
+
+
 async def test_each_model_goes_on_its_card_and_what_the_owner_does_not_lend_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("SCRIPTED_CARDS", "[8, 12, 16]")
     rules = {"gpu": {"device_id": [0, 1]}, "load_control": {"cooldown_seconds": 1}, "engines": {"llm": {}}}

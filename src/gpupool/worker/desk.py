@@ -99,6 +99,8 @@ class Desk:
                         break
                     if model.status.layers or model not in self._shelf.models:
                         raise TaskError("unavailable", f"{model.name} is not loaded here. Ask the server.")
+                    # One that is kept loaded has no load in hand until its last engine has made way.
+                    await asyncio.sleep(self._timing.beat / 10)
         except ModelError as error:
             raise TaskError("unavailable", f"{model.name} could not be loaded: {error}") from None
         except TimeoutError:
