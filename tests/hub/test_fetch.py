@@ -96,6 +96,27 @@ def test_a_disk_without_room_is_refused_before_the_download(hub, fetch, monkeypa
     assert hub.downloads == ["config.json"]
 
 
+def test_the_room_that_the_cap_will_free_counts_as_room_on_the_disk(fetch, monkeypatch, tmp_path):
+    storage, old = Storage(tmp_path / "data", 1500, keep=[]), tmp_path / "models--a--b/snapshots/1/w"
+    storage.claim("old", {old: 1400})
+    old.parent.mkdir(parents=True)
+    old.write_bytes(bytes(1400))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200))
+    assert (fetch(NAME, storage=storage) / "model.safetensors").exists()
+    assert not old.exists()
+
+
+def test_a_new_revision_needs_no_room_for_weights_that_it_shares(hub, fetch, monkeypatch, tmp_path):
+    storage = Storage(tmp_path / "data", 1500)
+    folder = fetch(NAME, storage=storage)
+    earlier = folder.rename(folder.with_name("earlier"))
+    storage.record(earlier.iterdir())
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200))
+    assert (fetch(NAME, storage=storage) / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    assert hub.downloads.count("model.safetensors") == 1
+    assert purge(storage.folder) >= 1000
+
+
 def test_a_disk_that_fills_up(fetch, monkeypatch):
     def full(*args, **kwargs):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

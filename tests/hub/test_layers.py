@@ -139,6 +139,20 @@ def test_at_the_cap_layers_make_way_for_their_whole_model(tiny_hub, fetch, tiny,
     assert used_bytes(storage.folder) <= storage.max_bytes
 
 
+@pytest.mark.parametrize(
+    ("begun", "wanted"), [(None, range(1, 4)), (range(3), range(3, 4)), (range(3), None)]
+)
+def test_at_the_cap_an_unfinished_download_makes_way_for_another_form(
+    tiny_hub, fetch, tiny, tmp_path, begun, wanted
+):
+    needed = Storage(tmp_path / "measure")
+    fetch(NAME, layers=wanted, storage=needed, cache_dir=tmp_path / "elsewhere")
+    tiny_hub.cut_after, storage = 150_001, Storage(tmp_path / "data")
+    assert "Cannot reach" in refusal(fetch, layers=begun, storage=storage)
+    tiny_hub.cut_after, storage = None, storage._replace(max_bytes=used_bytes(needed.folder) + 20_000)
+    assert_holds(fetch(NAME, layers=wanted, storage=storage), tiny, wanted or range(4))
+
+
 def test_the_cap_counts_the_tokenizers_copy_beside_the_layers(tiny_hub, fetch, tmp_path):
     tiny_hub.files["tokenizer.json"] = b" " * 500_000
     assert "Raise storage.max_gb" in refusal(fetch, layers=range(1, 2), storage=Storage(tmp_path, 900_000))

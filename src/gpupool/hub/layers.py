@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gpupool.errors import ModelError
+from gpupool.hub.storage import partial_of
 from gpupool.hub.transfer import Span, Target
 from gpupool.modelspec.headers import TensorEntry, write_header
 from gpupool.modelspec.outline import layer_of
@@ -41,6 +42,12 @@ def part_names(layers: range) -> list[str]:
 
 def held_parts(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors"))
+
+
+def begun_parts(folder: Path) -> set[Path]:
+    """The parts that are held, and those whose download broke off."""
+    unfinished = folder.glob(partial_of(Path("*.safetensors")).name)
+    return {*held_parts(folder), *(folder / file.stem.removeprefix(".") for file in unfinished)}
 
 
 def check_range(name: str, layers: range, count: int) -> None:

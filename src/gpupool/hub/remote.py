@@ -32,7 +32,7 @@ class Remote(Source):
             files = wanted.files(snapshot.listing, partial(self._get, snapshot))
             if layers is not None and (whole := self._survey(snapshot, files, layers)):
                 return self._fetch_layers(snapshot, files, whole, layers)
-            spare = parts.held_parts(snapshot.layers_folder)
+            spare = parts.begun_parts(snapshot.layers_folder)
             self._download(snapshot, [snapshot.target(file) for file in files], spare, {})
             return snapshot.folder
 
@@ -95,7 +95,8 @@ class Remote(Source):
         targets = parts.cut(folder, whole, config, layers)
         self._wanted.check_size(sum(target.size for target in targets))
         small = [file for file in files if file not in whole.headers]
-        spare = set(parts.held_parts(folder)) - {target.path for target in targets}
+        unfinished_whole = {snapshot.target(file).path for file in whole.headers}
+        spare = (parts.begun_parts(folder) | unfinished_whole) - {target.path for target in targets}
         copies = {folder / file: snapshot.listing[file] for file in small if not (folder / file).exists()}
         try:
             self._download(snapshot, [*map(snapshot.target, small), *targets], spare, copies)

@@ -83,10 +83,12 @@ class Source(ABC):
         with ExitStack() as stack:
             if self._storage and self._storage.max_bytes is not None:  # or two would count on the same room
                 stack.enter_context(lock_on(self._cache, self._storage.folder))
+            self._link_shared(snapshot, targets)
             if not (missing := [target for target in targets if not target.is_whole]):
                 return
             to_come = {target.path: target.size - target.begun for target in missing}
-            if (size := sum(to_come.values())) > (free := shutil.disk_usage(self._cache).free):
+            size, free = sum(to_come.values()), shutil.disk_usage(self._cache).free
+            if size > free + (self._storage.excess(size) if self._storage else 0):
                 raise ModelError(
                     self._no_room(f"it needs {spell_bytes(size)}, and {spell_bytes(free)} is free")
                 )
@@ -99,6 +101,13 @@ class Source(ABC):
             meter.add(sum(target.size for target in targets if target.path not in to_come))
             for done in as_completed([threads.submit(self._make, snapshot, each, meter) for each in missing]):
                 done.result()
+
+    def _link_shared(self, snapshot: Snapshot, targets: Sequence[Target]) -> None:
+        """A file that another revision has too takes no room, and must outlast that revision."""
+        for target in targets:
+            file = None if target.prefix else target.spans[0].file
+            if file and file in snapshot.digests and link_blob(snapshot, file) and self._storage:
+                self._storage.record([target.path])
 
     def _make(self, snapshot: Snapshot, target: Target, meter: Meter) -> None:
         meter.add(0)

@@ -41,10 +41,10 @@ class Storage(NamedTuple):
             *self._unused({_version(file.absolute()) for file in files}),
             {file.absolute() for file in spare} & _claimed(self.folder),
         ]
-        if self._has_room(size - sum(map(_bytes_of, going))):
-            while going and not self._has_room(size):
+        if self.excess(size) <= sum(map(_bytes_of, going)):
+            while going and self.excess(size):
                 _forget(self.folder, going.pop(0))
-        if not self._has_room(size):
+        if self.excess(size):
             raise ModelError(
                 f"{model} needs {spell_bytes(size)} of disk, and downloads already take "
                 f"{spell_bytes(used_bytes(self.folder))} of the {spell_bytes(self.max_bytes or 0)} allowed. "
@@ -57,8 +57,9 @@ class Storage(NamedTuple):
         with _editing(self.folder), (self.folder / _LEDGER).open("a", encoding="ascii") as ledger:
             ledger.write(_entries(files))
 
-    def _has_room(self, size: int) -> bool:
-        return self.max_bytes is None or used_bytes(self.folder) + size <= self.max_bytes
+    def excess(self, size: int) -> int:
+        """The bytes that a claim of this size must free, to stay within the cap."""
+        return 0 if self.max_bytes is None else max(used_bytes(self.folder) + size - self.max_bytes, 0)
 
     def _unused(self, coming: Collection[tuple[Path, str]]) -> list[set[Path]]:
         """The files of each version that may go, the oldest first. `coming` ones outdate their others."""
