@@ -251,3 +251,16 @@ async def test_a_folders_listed_files_go_to_workers_alone_and_only_while_unchang
         (folder / "model.safetensors").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
         changed = await rig.http.get(weights, headers=token)
         assert (changed.status_code, "add the model again" in changed.text) == (409, True)
+
+
+async def test_a_folder_that_was_moved_and_added_again_is_served_from_its_new_place(tmp_path, folder):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    async with server(tmp_path) as rig:
+        await add(rig, folder)
+        moved = folder.rename(tmp_path / "moved")
+        await add(rig, moved, alias="moved")
+        url = (await rig.server.registry.models())[-1].served
+        token = {"Authorization": f"Bearer {rig.server.enrolment.trust('one')}"}
+        weights = (moved / "model.safetensors").read_bytes()
+        served = await rig.http.get(f"{url}/{hashlib.sha256(weights).hexdigest()}", headers=token)
+        assert served.content == weights

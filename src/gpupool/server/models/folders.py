@@ -1,6 +1,7 @@
 """Gives workers the files of a model that is a folder on the server."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -51,19 +52,23 @@ def _routes(registry: Registry) -> APIRouter:
     """A file is named by its checksum, so only those that were listed on adding the model can be."""
     router = APIRouter(prefix=FILES_PATH + "/{version}")
 
-    async def shared(version: str) -> PoolModel:
-        for model in await registry.models():
-            for each in (model, model.draft):
-                if each and each.version == version:
-                    return each
-        raise TaskError("not_found", "The pool no longer has that model.")
+    async def shared(version: str) -> list[PoolModel]:
+        """Folders with the same contents have one version."""
+        listed = (each for model in await registry.models() for each in (model, model.draft) if each)
+        if not (same := [each for each in listed if each.version == version]):
+            raise TaskError("not_found", "The pool no longer has that model.")
+        return same
 
     async def find(version: str, sha256: str) -> Path:
-        return await asyncio.to_thread(_unchanged, await shared(version), sha256)
+        *others, last = await shared(version)
+        for model in others:
+            with suppress(TaskError):
+                return await asyncio.to_thread(_unchanged, model, sha256)
+        return await asyncio.to_thread(_unchanged, last, sha256)
 
     @router.get("/manifest")
     async def list_files(version: str) -> Response:
-        return json_response((await shared(version)).files)
+        return json_response((await shared(version))[0].files)
 
     @router.get("/{sha256}")
     async def get_file(version: str, sha256: str) -> Response:
