@@ -18,6 +18,7 @@ from gpupool.protocol.rings import BlockRange
 from gpupool.protocol.timing import Timing
 from gpupool.runtime.load import load_layers
 from gpupool.runtime.options import LoadOptions
+from gpupool.runtime.step import SHORT_SPAN
 from gpupool.transport.pieces import QUEUE_BYTES
 from tests.distributed.circle import Circle, is_step, loaded, save_model
 from tests.engines.scripted import PATIENCE, Sink, make_task, resume, run
@@ -196,6 +197,18 @@ def test_nan_is_laid_at_the_door_of_the_member_that_made_it(parts, monkeypatch, 
     with Circle(*parts) as circle:
         assert run(circle.head, LONG).last.code == "interrupted"
         assert circle.broken().suspect == index
+
+
+def test_a_member_that_spoils_every_prefill_is_blamed_though_it_could_decode(parts, monkeypatch):
+    shard = shard_of(parts[1])
+
+    def faulty(step, hidden, run=shard.forward):
+        return run(step, hidden) * (torch.nan if len(hidden) > SHORT_SPAN and hidden.any() else 1)
+
+    monkeypatch.setattr(shard, "forward", faulty)
+    with Circle(*parts) as circle:
+        assert run(circle.head, SHORT).last.code == "interrupted"
+        assert circle.broken().suspect == 1
 
 
 @pytest.mark.parametrize("index", range(3))

@@ -102,16 +102,16 @@ class Member(ABC):
     def _overflows(self, step: Step, hidden: torch.Tensor | None) -> bool:
         """Whether the step's input causes its NaN, as a prompt can in 16 bits, and not this machine.
 
-        A faulty card gives another result the second time, and spoilt weights give NaN even for zeros.
+        A faulty card gives another result the second time. Spoilt weights or kernels fail on mild input too.
         """
         if is_finite(self._forward(replace(step, moves=None), hidden)):
             return False
         lent = [
             (block[:, 0], block[:, 0].clone()) for each in self.model.shards for block in each.pool.blocks
         ]
-        zeros = torch.zeros(1, self.model.info.hidden_size)
+        mild = torch.randn(PAGE_SIZE, self.model.info.hidden_size, generator=torch.Generator().manual_seed(0))
         try:
-            return is_finite(self._forward(Step([Span(0, 1, array("i", [0]))], []), zeros))
+            return is_finite(self._forward(Step([Span(0, PAGE_SIZE, array("i", [0]))], []), mild))
         finally:
             for page, contents in lent:
                 page.copy_(contents)
