@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+import weakref
+from contextlib import closing
 
 import pytest
 import torch
@@ -13,8 +16,11 @@ from gpupool.runtime import loader
 from gpupool.runtime.checkpoint import Checkpoint
 from gpupool.runtime.cpu.library import KernelsUnavailable
 from gpupool.runtime.executor import LocalExecutor
+from gpupool.runtime.load import load_layers
+from gpupool.runtime.options import LoadOptions
 from gpupool.runtime.request import Request, SamplingParams
 from tests.runtime.tiny import (
+    LAYERS,
     SHAPE,
     VARIANTS,
     YARN,
@@ -250,6 +256,16 @@ def test_running_out_of_memory_fails_that_step_alone(folder, expected, monkeypat
     assert got[0].cached == 0  # the failed step's pages were never written
 
 
+def test_a_spoilt_page_fails_one_request_and_then_leaves_the_prefix_cache(folder):
+    request = Request(0, random_ids(40, seed=3), 4)
+    with closing(load_layers(folder, range(LAYERS), LoadOptions("cpu"))) as model:
+        runner = model.alone()
+        expected = answers(runner, [request])
+        model.shards[0].pool[0][0] = torch.nan
+        assert "not finite" in finish(runner, [request])[0][0].error
+        assert answers(runner, [request]) == expected
+
+
 class TestWholeModelFallBack:
     @pytest.fixture(
         params=[("lfm2", {"layer_types": ["conv", "full_attention"] * 2}), ("gpt_neox", {})],
@@ -277,6 +293,45 @@ class TestWholeModelFallBack:
             begun = [runner.collect()[0].tokens[0] for _ in range(4)]
             runner.cancel(1)
             assert begun + answers(runner, [Request(2, PROMPT, 12, sampling, generated=begun)])[0] == whole
+
+    def test_a_batch_line_steps_aside_for_a_live_request_and_then_goes_on(self, other):
+        sampling, begun, arrived = SamplingParams(1.0, 5), threading.Event(), threading.Event()
+
+        def held():
+            begun.set()
+            arrived.wait()
+            return {}
+
+        with running(other) as runner:
+            [whole] = answers(runner, [Request(0, PROMPT, 12, sampling)])
+            runner.add(Request(1, PROMPT, 12, sampling, background=True, inputs=held))
+            runner.launch()
+            begun.wait()
+            runner.add(Request(2, PROMPT, 3))
+            runner.launch()
+            arrived.set()
+            got = []
+            while runner.busy:
+                runner.launch()
+                got += runner.collect()
+        assert [item.id for item in got] == [1, 2, 2, 2, *[1] * 11]
+        assert [item.tokens[0] for item in got if item.id == 1] == whole
+
+    def test_a_failed_request_frees_its_tensors_and_a_broken_card_ends_the_runner(self, other):
+        tensors = []
+
+        def exhausting():
+            tensors.append(weakref.ref(held := torch.ones(1)))
+            exhaust_card(held)
+
+        def breaking():
+            raise torch.AcceleratorError("an illegal memory access was encountered")
+
+        with running(other) as runner:
+            [failure] = finish(runner, [Request(0, PROMPT, 8, inputs=exhausting)])[0]
+            assert ("out of memory" in failure.error, tensors[0]()) == (True, None)
+            with pytest.raises(torch.AcceleratorError):
+                finish(runner, [Request(1, PROMPT, 8, inputs=breaking)])
 
     def test_it_scores_a_prompt(self, other):
         logprobs = reference(other)(torch.tensor([PROMPT])).logits[0].log_softmax(-1)

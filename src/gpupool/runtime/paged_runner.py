@@ -162,6 +162,8 @@ class PagedRunner:
             return []
         progress = self._speculator.verify(plan, logits, rows, sampled)
         for item in progress:
+            if item.error:  # a spoilt page would fail every later request with the same prefix
+                self._scheduler.cache.unshare(self._sequences[item.id].table)
             if item.finish or item.error:
                 self.cancel(item.id)
         return progress

@@ -116,6 +116,12 @@ class PagedKVCache:
                 self._free.append(page)
         return length
 
+    def unshare(self, table: PageTable) -> None:
+        """Let no other sequence find the table's pages."""
+        for page in table.pages:
+            if page_hash := self._hash_of.pop(page, None):
+                del self._by_hash[page_hash]
+
     def forget(self) -> None:
         """Empty the prefix cache."""
         self._free.extend(self._idle)

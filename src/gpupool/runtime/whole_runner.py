@@ -5,13 +5,14 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from gpupool.runtime.device import memory_errors
+from gpupool.runtime.device import memory_errors, return_memory
 from gpupool.runtime.request import Progress, Request
 from gpupool.runtime.runner import OUT_OF_MEMORY, RunnerInfo, RunnerStats
 from gpupool.runtime.sampler import sample, score
@@ -24,11 +25,26 @@ class _Answer:
 
     def __init__(self, request: Request, model: Any, thread: ThreadPoolExecutor) -> None:
         self.sequence = Sequence(request)
-        self.cancelled = threading.Event()
+        self.stopping = threading.Event()  # after the token in hand
         self.progress: SimpleQueue[Progress | None] = SimpleQueue()  # at most max_tokens items, then None
         self._ended = False
-        self.future: Future[None] = thread.submit(self._generate, model)
+        self.future: Future[None] = thread.submit(self._run, model)
         self.future.add_done_callback(lambda _: self.progress.put(None))
+
+    def _run(self, model: Any) -> None:
+        try:
+            self._generate(model)
+            if self._ended or self.stopping.is_set():
+                return
+            cause = "The model broke off its answer."
+        except torch.OutOfMemoryError:
+            cause = OUT_OF_MEMORY
+        except torch.AcceleratorError:  # every later call to that card would fail too
+            raise
+        except Exception as error:  # noqa: BLE001 (a model's own code may raise anything)
+            cause = f"The model failed: {error!r}"
+        return_memory()  # only now, since a traceback holds the answer's tensors
+        self.progress.put(Progress(self.sequence.request.id, error=cause))
 
     @torch.inference_mode()
     @memory_errors()
@@ -61,7 +77,7 @@ class _Answer:
         return forced
 
     def _should_stop(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([self._ended or self.cancelled.is_set()], device=ids.device)
+        return torch.tensor([self._ended or self.stopping.is_set()], device=ids.device)
 
 
 class WholeRunner:
@@ -90,26 +106,31 @@ class WholeRunner:
     def cancel(self, request_id: int) -> None:
         self._waiting = deque(request for request in self._waiting if request.id != request_id)
         if self._answer and self._answer.sequence.request.id == request_id:
-            self._answer.cancelled.set()
+            self._answer.stopping.set()
             self._answer = None
 
     def launch(self) -> None:
-        if self._waiting and not self._answer:
-            request = min(self._waiting, key=lambda request: request.background)
+        if not self._waiting:
+            return
+        request = min(self._waiting, key=lambda request: request.background)
+        if not self._answer:
             self._waiting.remove(request)
             self._prompt_tokens += len(request.prompt)
             self._answer = _Answer(request, self._model, self._thread)
+        elif self._answer.sequence.request.background and not request.background:
+            self._answer.stopping.set()
 
     def collect(self) -> list[Progress]:
         if not (answer := self._answer):
             return []
         progress = answer.progress.get()
-        if progress is None:
-            error = answer.future.exception()
-            cause = (
-                OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError) else f"The model failed: {error!r}"
+        if progress is None:  # it has stepped aside, unless this raises
+            answer.future.result()
+            sequence, self._answer = answer.sequence, None
+            self._waiting.appendleft(
+                replace(sequence.request, generated=sequence.generated, score_prompt=False)
             )
-            progress = Progress(answer.sequence.request.id, error=cause)
+            return []
         if progress.finish or progress.error:
             self._answer = None
         return [progress]
