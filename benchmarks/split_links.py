@@ -45,7 +45,7 @@ def measure(whole: Pool, delay: float, rate: float | None, rounds: int) -> Trial
         computes, tokens = zip(
             *[(token_seconds(whole), token_seconds(split)) for _ in range(rounds)], strict=True
         )
-        wait = split.answer(fresh_prompt(plan.prompt_tokens), 1).first_token
+        wait = median(split.answer(fresh_prompt(plan.prompt_tokens), 1).first_token for _ in range(rounds))
     return Trial(
         median(computes),
         median(tokens),
