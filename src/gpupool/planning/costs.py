@@ -11,8 +11,8 @@ from gpupool.planning.pool import Host, Link, Links, Pace, Stage
 from gpupool.protocol.rings import BlockRange
 
 CROWDING = 0.25  # a further stage must make a token this much quicker: it is one more machine to lose
-STEP_SECONDS = 0.0005  # the head's scheduling and sampling
-HOP_SECONDS = 0.0005  # from one engine through both workers to the next, the network aside
+STEP_SECONDS = 0.001  # the head's scheduling and sampling
+HOP_SECONDS = 0.0013  # from one engine through both workers to the next, the network aside
 
 # Assumed until they are measured.
 _CPU, _CARD = Pace(15e9, 100e9), Pace(300e9, 20e12)
