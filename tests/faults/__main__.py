@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 import sys
 import tempfile
 from functools import partial
@@ -54,6 +55,7 @@ def main():
     else:
         folder = Path(tempfile.mkdtemp(prefix="gpupool-faults-"))
         print(f"The logs and the history go to {folder}", flush=True)
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so its servers end too
         try:
             history = asyncio.run(run(folder, args.seed, args.faults, args.sabotage))
         except pytest.skip.Exception as missing:
