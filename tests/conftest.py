@@ -31,6 +31,14 @@ def _spare_the_collector():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _restore_torchs_threads():
+    """A runner changes their number, and with it the last bits of the references that later files compute."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports its objects as leaked
 
