@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from gpupool.runtime.request import Request, SamplingParams
-from tests.runtime.tiny import answers, finish, greedy, reference, running
+from tests.runtime.tiny import answers, churn, finish, greedy, reference, running
 
 TOKENS = 24
 SEEDED = SamplingParams(
@@ -109,18 +109,10 @@ def test_many_prompts_a_small_pool_and_random_cancels_each_equal_their_solo_run(
     ]
     with running(tiny("llama"), prefix_cache=False) as runner:
         solo = [answers(runner, [request])[0] for request in requests]
-    got, cancelled, pending = [[] for _ in requests], set(), list(requests)
     with running(tiny("llama"), kv_cache_bytes=10 * 16384) as runner:
-        while pending or runner.busy:
-            if pending and rng.random() < 0.3:
-                runner.add(pending.pop())
-            runner.launch()
-            if rng.random() < 0.05:
-                cancelled.add(victim := rng.randrange(len(pending) - 1, len(requests)))
-                runner.cancel(victim)
-            for item in runner.collect():
-                got[item.id] += item.tokens
+        progress, cancelled = churn(runner, requests, rng, arrivals=0.3, cancels=0.05)
         stats = runner.stats
+    got = [[token for item in items for token in item.tokens] for items in progress.values()]
     assert stats.preemptions > 0
     assert stats.cache_hits > 0
     assert stats.pages_in_use == 0

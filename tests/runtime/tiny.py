@@ -130,14 +130,14 @@ def finish(runner, requests):
     return progress
 
 
-def churn(runner, requests, rng, arrivals):
+def churn(runner, requests, rng, arrivals, cancels=0.04):
     """Requests arrive at random, last first, and some are cancelled. Gives the progress, and those ids."""
     pending, progress, cancelled = list(requests), {request.id: [] for request in requests}, set()
     while pending or runner.busy:
         if pending and rng.random() < arrivals:
             runner.add(pending.pop())
         runner.launch()
-        if rng.random() < 0.04:
+        if rng.random() < cancels:
             cancelled.add(victim := rng.randrange(len(pending) - 1, len(requests)))
             runner.cancel(victim)
         for item in runner.collect():

@@ -80,7 +80,7 @@ class RingExecutor:
         except BadParcel as error:
             seat.break_ring(seat.before, f"sent a bad step: {error}")
             return
-        if trip.logits and parcel.spoiled_by is not None:
+        if trip.logits and parcel.spoiled_by is not None:  # a session's step only fails, by itself
             seat.break_ring(parcel.spoiled_by, "returned values that are not finite")
             return
         with self._changed:

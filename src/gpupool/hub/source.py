@@ -105,13 +105,13 @@ class Source(ABC):
     def _link_shared(self, snapshot: Snapshot, targets: Sequence[Target]) -> None:
         """A file that another revision has too takes no room, and must outlast that revision."""
         for target in targets:
-            file = None if target.prefix else target.spans[0].file
+            file = target.copy_of
             if file and file in snapshot.digests and link_blob(snapshot, file) and self._storage:
                 self._storage.record([target.path])
 
     def _make(self, snapshot: Snapshot, target: Target, meter: Meter) -> None:
         meter.add(0)
-        file = target.spans[0].file if not target.prefix else None
+        file = target.copy_of
         if file and file not in snapshot.digests:
             self._get_unhashed(snapshot, file)
             return meter.add(target.size)

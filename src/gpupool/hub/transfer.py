@@ -51,6 +51,11 @@ class Target(NamedTuple):
         return len(self.prefix) + sum(span.end - span.start for span in self.spans)
 
     @property
+    def copy_of(self) -> str | None:
+        """The source's file, unless it is cut from parts of some."""
+        return None if self.prefix else self.spans[0].file
+
+    @property
     def is_whole(self) -> bool:
         return self.path.is_file() and self.path.stat().st_size == self.size
 
